@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tests.deploy.chart import CHART, example, parse
-from tests.deploy.shell import DIRECT, attempt, background, free_ports, output
-from tests.support.service import wait_for
+from tests.deploy.shell import DIRECT, attempt, background, output
+from tests.support.service import free_ports, wait_for
 
 NUMBERS = itertools.count()
 

@@ -2,9 +2,7 @@
 
 import contextlib
 import os
-import socket
 import subprocess
-import urllib.request
 from pathlib import Path
 
 # Everything here is on loopback, or in a network of the test's own.
@@ -37,18 +35,3 @@ def background(log: Path, *command):
             raise
         finally:
             process.kill()
-
-
-def free_ports(count: int) -> list[int]:
-    with contextlib.ExitStack() as stack:
-        sockets = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [each.getsockname()[1] for each in sockets]
-
-
-def get(url: str) -> str:
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
-        url, timeout=30
-    ) as reply:
-        return reply.read().decode()

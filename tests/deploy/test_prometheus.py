@@ -13,9 +13,9 @@ import pytest
 
 from deploy.dashboards import FOLDER
 from tests.deploy.chart import EXTRAS, one, render, write_rules
-from tests.deploy.shell import background, free_ports, get, output
+from tests.deploy.shell import background, output
 from tests.support import service
-from tests.support.service import wait_for
+from tests.support.service import free_ports, http_get, wait_for
 
 DASHBOARDS = {path.stem: json.loads(path.read_text()) for path in sorted(FOLDER.glob("*.json"))}
 QUERIES = {
@@ -36,7 +36,7 @@ class Prometheus:
 
     def api(self, path: str, **parameters):
         url = f"http://{self.address}/api/v1/{path}?{urllib.parse.urlencode(parameters)}"
-        return json.loads(get(url))["data"]
+        return json.loads(http_get(url))["data"]
 
     def query(self, text: str) -> list[tuple[dict, float]]:
         found = self.api("query", query=fill(text))["result"]
@@ -76,15 +76,14 @@ def make_traffic(server: service.Server) -> None:
         service.run_json(*bench, "--tokens", tokens, "--causal", "--strategies", "zigzag,ulysses")
     assert service.run(*bench, "--tokens", "64K", "--strategies", "ring").returncode == 1
     os.kill(server.worker_pids()[0], signal.SIGKILL)
-    wait_for(lambda: server.metrics()["ringfold_group_restarts_total"] > 0)
-    wait_for(lambda: server.metrics()["ringfold_group_ready"] == 1)
+    server.await_epoch_after(1)
 
 
 @pytest.fixture(scope="module")
 def prometheus(prometheus_bin, tmp_path_factory):
     folder = tmp_path_factory.mktemp("prometheus")
     running = Prometheus(f"127.0.0.1:{free_ports(1)[0]}")
-    with service.serve(2, "--threads=1", "--memory-limit=64M") as server:
+    with service.serve(2, "--backend=cpu", "--threads=1", "--memory-limit=64M") as server:
         config = {
             "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
             "rule_files": [str(write_rules(folder / "rules.yaml"))],

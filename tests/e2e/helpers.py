@@ -9,6 +9,9 @@ import numpy as np
 from tests.support import reference
 from tests.support.service import PROGRAM, wait_for
 
+# For a server that starts without measuring this host, and plans the same on every host.
+FIXED = ["--hardware=cpu", "--backend=cpu"]
+
 
 def qkv(
     queries=16,
@@ -46,25 +49,19 @@ def grpcurl(server, method, request=None, flags=("-plaintext",)):
     return subprocess.run(command, capture_output=True, text=True, timeout=60)
 
 
+def compute_seconds(server):
+    return server.metrics()['ringfold_rank_compute_seconds_total{rank="0"}']
+
+
 @contextlib.contextmanager
-def long_call(server, *flags):
+def long_call(server):
     """A request of many minutes, which is computing by the time this yields its process."""
-    series = 'ringfold_rank_compute_seconds_total{rank="0"}'
-    before = server.metrics()[series]
-    command = [
-        PROGRAM,
-        "bench",
-        "--tokens=1M",
-        "--heads=1",
-        "--head-dim=16",
-        "--strategies=zigzag",
-        "--retries=0",
-    ]
-    with subprocess.Popen(
-        [*command, "--server", server.address, *flags], stderr=subprocess.PIPE, text=True
-    ) as process:
+    before = compute_seconds(server)
+    command = [PROGRAM, "bench", "--tokens=1M", "--heads=1", "--head-dim=16"]
+    command += ["--strategies=zigzag", "--retries=0", "--server", server.address]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
-            wait_for(lambda: server.metrics()[series] > before)
+            wait_for(lambda: compute_seconds(server) > before)
             yield process
         finally:
             process.kill()

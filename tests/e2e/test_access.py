@@ -2,16 +2,16 @@
 
 import os
 import shutil
+import subprocess
 
 import pytest
-from helpers import check, grpcurl, qkv
+from helpers import FIXED, check, grpcurl, qkv
 
 from tests.support.certificates import Authority
 from tests.support.reference import Options
-from tests.support.service import run, serve, wait_for
+from tests.support.service import ANY_PORTS, run, serve, wait_for
 from tests.support.wire import SERVICE
 
-FIXED = ["--hardware=cpu", "--backend=cpu"]
 TOKEN, OTHER_TOKEN = "first-0123456789", "second-0123456789"
 
 
@@ -37,6 +37,16 @@ def identity(authority, name):
 
 def answers(server, *flags):
     return run("status", "--server", server.address, *flags).returncode == 0
+
+
+def methods_of(server, flags):
+    """Ringfold's, as reflection lists them."""
+
+    def listed(*service):
+        command = ["grpcurl", *flags, server.address, "list", *service]
+        return subprocess.check_output(command, text=True, timeout=60).split()
+
+    return [m for service in listed() if service.startswith("ringfold.") for m in listed(service)]
 
 
 def test_tls_needs_trust_and_the_right_name(ours, theirs, save, call, refuse):
@@ -95,8 +105,10 @@ def test_tokens_guard_every_call_but_health(ours, folder, save, call, refuse, mo
         trust, curl = ["--tls-ca", ours.cert], ["-cacert", ours.cert]
         attend = ["attend", save(qkv()), *trust]
         assert "needs a bearer token" in refuse(*attend, status=1, on=server)
-        for method in "Attend", "Merge", "AttendStream", "MergeStream", "GetStatus":
-            assert "Unauthenticated" in grpcurl(server, f"{SERVICE}/{method}", flags=curl).stderr
+        methods = methods_of(server, curl)
+        assert f"{SERVICE}.BackwardStream" in methods
+        for method in methods:
+            assert "Unauthenticated" in grpcurl(server, method, flags=curl).stderr, method
         assert "SERVING" in grpcurl(server, "grpc.health.v1.Health/Check", flags=curl).stdout
         for wrong in OTHER_TOKEN, TOKEN[:-1], TOKEN + "0":
             monkeypatch.setenv("RINGFOLD_TOKEN", wrong)
@@ -130,6 +142,6 @@ def test_credentials_that_cannot_work_stop_the_start(ours, theirs, folder):
         (["--token-file", folder / "empty"], "holds no token"),
         (["--token-file", folder / "spaced"], "line 1"),
     ]:
-        done = run("serve", "--listen=127.0.0.1:0", "--metrics-listen=127.0.0.1:0", *flags)
+        done = run("serve", *ANY_PORTS, *flags)
         assert (done.returncode, message in done.stderr) == (2, True), done.stderr
         assert "s3cret" not in done.stderr

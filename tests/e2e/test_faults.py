@@ -10,14 +10,15 @@ from pathlib import Path
 import grpc
 import numpy as np
 import pytest
-from helpers import check, qkv
+from helpers import FIXED, check, compute_seconds, qkv
 
 from tests.support.reference import Options
 from tests.support.service import is_gone, run_json, serve, wait_for
 from tests.support.wire import open_channel, request, result_of, start_stream
 
 PHASES = ["plan", "queue", "upload", "compute", "download"]
-COMPUTE = 'ringfold_rank_compute_seconds_total{rank="0"}'
+# Until it is admitted, a backward call is no different.
+MOMENTS = [("attend", phase) for phase in PHASES] + [("backward", phase) for phase in PHASES[2:]]
 
 
 @pytest.fixture(scope="module")
@@ -25,6 +26,20 @@ def group():
     limits = ["--heartbeat-timeout=4", "--progress-timeout=5", "--memory-limit=60MiB"]
     with serve(3, *limits, "--backend=cpu") as server:
         yield server
+
+
+def for_backward(t):
+    """The results of a forward call are made up: only the work and the bits matter here."""
+    batch, queries, heads, _ = t["q"].shape
+    out = np.ones((batch, queries, heads, t["v"].shape[-1]), np.float32)
+    return t | {"out": out, "dout": out, "lse": np.full((batch, heads, queries), 9, np.float32)}
+
+
+def gradient_bits(server):
+    parts = request(for_backward(qkv(50)), strategy="STRATEGY_RING")
+    with open_channel(server.address) as channel:
+        gradients = result_of(start_stream(channel, parts, method="backward"))
+    return [gradients[name].tobytes() for name in ("dq", "dk", "dv")]
 
 
 def assert_serves(server):
@@ -35,13 +50,17 @@ def assert_serves(server):
 
 
 @contextlib.contextmanager
-def call_in(phase, server):
+def call_in(phase, server, method="attend"):
     """A call that stays in a phase until its replies are read, or for good."""
-    wide = qkv(12288, 4, heads=8, dim=1, v_dim=128)  # Each rank's 32 MiB leaves room for no other.
+    # The result, out or dq, is large, and each rank's 32 MiB leave room for no other such call.
+    dim, v_dim = (1, 128) if method == "attend" else (128, 1)
+    wide = qkv(12288, 4, heads=8, dim=dim, v_dim=v_dim)
     tensors = {
         "plan": qkv() | {"kv_valid_length": np.array([9], np.int32)},
         "compute": qkv(2**20, heads=1, dim=1),
     }.get(phase, wide)
+    if method == "backward":
+        tensors = for_backward(tensors)
     parts = list(request(tensors, strategy="STRATEGY_ZIGZAG"))
     over = threading.Event()
 
@@ -51,19 +70,19 @@ def call_in(phase, server):
 
     with open_channel(server.address) as channel:
         try:
-            computed = server.metrics()[COMPUTE]
+            computed = compute_seconds(server)
             if phase == "queue":
                 ahead = start_stream(channel, first(1))
                 wait_for(lambda: server.status()["running_requests"])
             held = {"plan": first(1), "queue": first(1), "upload": first(2)}
-            call = start_stream(channel, held.get(phase, parts))
+            call = start_stream(channel, held.get(phase, parts), method=method)
             wait_for(
                 {
                     # The server takes a connection's calls in order.
                     "plan": lambda: list(start_stream(channel, request(qkv()))),
                     "queue": lambda: server.status()["waiting_requests"] and not ahead.done(),
                     "upload": lambda: server.status()["running_requests"],
-                    "compute": lambda: server.metrics()[COMPUTE] > computed,
+                    "compute": lambda: compute_seconds(server) > computed,
                     "download": lambda: next(call).HasField("header"),
                 }[phase]
             )
@@ -79,10 +98,10 @@ def failure_of(call):
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
-@pytest.mark.parametrize("phase", PHASES)
-def test_a_lost_worker_fails_the_call_by_rank_and_is_replaced(phase, fault, group):
-    epoch, victim = group.status()["epoch"], group.worker_pids()[1]
-    with call_in(phase, group) as call:
+@pytest.mark.parametrize(("method", "phase"), MOMENTS)
+def test_a_lost_worker_fails_the_call_by_rank_and_is_replaced(method, phase, fault, group):
+    epoch, victim, bits = group.status()["epoch"], group.worker_pids()[1], gradient_bits(group)
+    with call_in(phase, group, method) as call:
         os.kill(victim, fault)
         error = failure_of(call)
     group.await_epoch_after(epoch)
@@ -90,24 +109,26 @@ def test_a_lost_worker_fails_the_call_by_rank_and_is_replaced(phase, fault, grou
     assert "rank 1" in error.details()
     assert is_gone(victim)
     assert_serves(group)
+    assert gradient_bits(group) == bits
 
 
-@pytest.mark.parametrize("phase", PHASES)
-def test_a_cancelled_call_frees_the_group(phase, group):
-    epoch = group.status()["epoch"]
-    series = 'ringfold_requests_total{code="CANCELLED",method="attend"}'
+@pytest.mark.parametrize(("method", "phase"), MOMENTS)
+def test_a_cancelled_call_frees_the_group(method, phase, group):
+    epoch, bits = group.status()["epoch"], gradient_bits(group)
+    series = f'ringfold_requests_total{{code="CANCELLED",method="{method}"}}'
     before = group.metrics()[series]
-    with call_in(phase, group) as call:
+    with call_in(phase, group, method) as call:
         assert call.cancel()
         wait_for(lambda: group.metrics()[series] > before)
     wait_for(lambda: not any(worker["reserved_bytes"] for worker in group.status()["workers"]))
     assert_serves(group)
+    assert gradient_bits(group) == bits
     assert group.status()["epoch"] == epoch
 
 
 @pytest.mark.parametrize("phase", PHASES)
 def test_a_killed_coordinator_ends_the_call_and_its_workers(phase):
-    with serve(3, "--memory-limit=60MiB", "--hardware=cpu", "--backend=cpu") as server:
+    with serve(3, "--memory-limit=60MiB", *FIXED) as server:
         workers = server.worker_pids()
         with call_in(phase, server) as call:
             server.process.kill()

@@ -6,7 +6,6 @@ import os
 import re
 import shutil
 import signal
-import socket
 import subprocess
 import urllib.error
 
@@ -16,10 +15,18 @@ from safetensors.numpy import load_file
 
 from tests.support.hosts import NoPrivilegeError, two_hosts
 from tests.support.reference import Options
-from tests.support.service import PROGRAM, Server, is_gone, run, start, wait_for
+from tests.support.service import (
+    ANY_PORTS,
+    PROGRAM,
+    Server,
+    free_ports,
+    is_gone,
+    run,
+    start,
+    wait_for,
+)
 
 SECRET = "shared-0123456789abcdef"
-ANY_PORTS = ["--listen=127.0.0.1:0", "--metrics-listen=127.0.0.1:0", "--hardware=cpu"]
 
 
 @pytest.fixture(autouse=True)
@@ -29,15 +36,19 @@ def _secret(monkeypatch):
 
 @pytest.fixture
 def join():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return f"127.0.0.1:{probe.getsockname()[1]}"
+    return f"127.0.0.1:{free_ports(1)[0]}"
 
 
 @contextlib.contextmanager
 def coordinator(join, local, world, *flags, backend="cpu"):
     """Yields as soon as it listens."""
-    sizes = [f"--workers={local}", f"--world-size={world}", f"--backend={backend}"]
-    with start(PROGRAM, "serve", *sizes, f"--join-listen={join}", *ANY_PORTS, *flags) as started:
+    group = [
+        f"--workers={local}",
+        f"--world-size={world}",
+        f"--backend={backend}",
+        "--hardware=cpu",
+    ]
+    with start(PROGRAM, "serve", *group, f"--join-listen={join}", *ANY_PORTS, *flags) as started:
         wait_for(lambda: "waiting for workers" in started.log.read_text())
         found = re.search(r'grpc="(\S+)" metrics="(\S+)"', started.log.read_text())
         yield Server(started.process, *found.groups(), started.log)

@@ -7,14 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
-from helpers import check, long_call, qkv
+from helpers import FIXED, check, long_call, qkv
 from safetensors.numpy import load_file
 
 from tests.support.reference import Options
 from tests.support.service import STRATEGIES, run, run_json, serve, wait_for
 from tests.support.wire import chunk, header, open_channel, request, result_of, start_stream
-
-FIXED = ["--hardware=cpu", "--backend=cpu"]
 
 
 def test_concurrent_requests_under_a_tight_memory_limit(tmp_path, save):

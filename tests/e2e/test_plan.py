@@ -28,6 +28,7 @@ def steps(path):
 def test_the_table_covers_every_strategy_without_a_server():
     shape = ["--tokens=1M", "--heads=32", "--kv-heads=8", "--causal"]
     done = run("plan", *shape, "--workers=16", "--hardware=h100-infiniband", "--verify")
+    assert done.returncode == 0, done.stderr
     assert done.stdout.startswith("Simulated")
     assert all(strategy in done.stdout for strategy in STRATEGIES)
 
@@ -59,7 +60,7 @@ def test_fixed_rates_decide_what_auto_chooses(link, choice, tmp_path, save):
     assert (
         run_json("plan", path, "--causal", "--workers=2", "--hardware", profile)["chosen"] == choice
     )
-    with serve(2, f"--hardware={profile}") as server:
+    with serve(2, f"--hardware={profile}", "--backend=cpu") as server:
         assert (
             run_json("attend", path, "--causal", "-o", os.devnull, "--server", server.address)[
                 "strategy"

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import select
+import socket
 import subprocess
 import tempfile
 import time
@@ -17,6 +18,7 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[2]
 PROGRAM = Path(os.environ.get("RINGFOLD", ROOT / "out/bin/ringfold"))
 STRATEGIES = ["ring", "zigzag", "ulysses", "hybrid", "allgather", "heads", "auto"]
+ANY_PORTS = ["--listen=127.0.0.1:0", "--metrics-listen=127.0.0.1:0"]
 
 
 def run(*arguments: object, timeout: float = 300) -> subprocess.CompletedProcess[str]:
@@ -37,6 +39,20 @@ def wait_for(condition: Callable[[], object], seconds: float = 60) -> None:
         if time.monotonic() > deadline:
             raise TimeoutError(f"still false after {seconds} s")
         time.sleep(0.02)
+
+
+def free_ports(count: int) -> list[int]:
+    """For programs that cannot be told to pick their own."""
+    with contextlib.ExitStack() as stack:
+        probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [probe.getsockname()[1] for probe in probes]
+
+
+def http_get(url: str) -> str:
+    """Without any proxy that the environment names."""
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with direct.open(url, timeout=30) as reply:
+        return str(reply.read().decode())
 
 
 def is_gone(pid: int) -> bool:
@@ -67,9 +83,7 @@ class Server:
         return [worker["pid"] for worker in self.status()["workers"]]
 
     def get(self, path: str) -> str:
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with direct.open(f"http://{self.metrics_address}{path}", timeout=30) as reply:
-            return str(reply.read().decode())
+        return http_get(f"http://{self.metrics_address}{path}")
 
     def metrics(self) -> dict[str, float]:
         """By series, as in `name{label="value"}`."""
@@ -111,6 +125,5 @@ def start(*command: object) -> Iterator[Started]:
 
 @contextlib.contextmanager
 def serve(workers: int, *flags: str) -> Iterator[Server]:
-    listeners = ["--listen=127.0.0.1:0", "--metrics-listen=127.0.0.1:0"]
-    with start(PROGRAM, "serve", f"--workers={workers}", *flags, *listeners) as started:
+    with start(PROGRAM, "serve", f"--workers={workers}", *flags, *ANY_PORTS) as started:
         yield started.await_ready()

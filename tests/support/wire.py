@@ -23,7 +23,10 @@ def _generate() -> Any:
         command = ["protoc", f"-I{proto}", f"--python_out={folder}", "attention.proto"]
         subprocess.run(command, check=True)
         sys.path.append(folder)
-        return importlib.import_module("attention_pb2")
+        try:
+            return importlib.import_module("attention_pb2")
+        finally:
+            sys.path.remove(folder)
 
 
 pb = _generate()
@@ -35,13 +38,16 @@ def open_channel(address: str) -> grpc.Channel:
     return grpc.insecure_channel(address, [(f"grpc.{k}", v) for k, v in settings.items()])
 
 
-def start_stream(channel: grpc.Channel, parts: Iterable[Any], timeout: float = 60) -> Any:
-    method = channel.stream_stream(
-        f"/{SERVICE}/AttendStream",
+def start_stream(
+    channel: grpc.Channel, parts: Iterable[Any], timeout: float = 60, method: str = "attend"
+) -> Any:
+    """`method` may also be "backward", whose messages are the same on the wire."""
+    start = channel.stream_stream(
+        f"/{SERVICE}/{method.capitalize()}Stream",
         pb.AttendStreamRequest.SerializeToString,
         pb.AttendStreamResponse.FromString,
     )
-    return method(iter(parts), timeout=timeout)
+    return start(iter(parts), timeout=timeout)
 
 
 def header(shapes: Mapping[str, Sequence[int]], dtype: str = "float32", **options: Any) -> Any:
