@@ -5,6 +5,7 @@ import re
 import pytest
 import yaml
 
+from deploy.dashboards import FAULTS
 from tests.deploy.chart import write_rules
 from tests.deploy.shell import output
 from tests.support.service import ROOT
@@ -143,6 +144,10 @@ def test_every_alert_is_tested_and_links_to_its_entry_in_the_runbook(rules):
     assert set(rules) == set(CASES) == set(entries)
     for name, rule in rules.items():
         assert rule["annotations"]["runbook_url"] == f"{RUNBOOK}#{name.lower()}"
+
+
+def test_the_dashboard_and_the_alert_count_the_same_errors(rules):
+    assert FAULTS in rules["RingfoldErrors"]["expr"]
 
 
 def test_an_alert_can_be_changed_or_left_out(tmp_path):

@@ -52,6 +52,14 @@ def test_an_unknown_key_is_refused_at_every_level():
         ({"workers": 0}, "/workers"),
         ({"backend": "gpu"}, "/backend"),
         ({"server": {"memoryLimit": "8Gi"}}, "/server/memoryLimit"),
+        ({"server": {"memoryLimit": "0G"}}, "/server/memoryLimit"),
+        ({"server": {"threads": 129}}, "/server/threads"),
+        ({"server": {"maxWaiting": 100_000}}, "/server/maxWaiting"),
+        ({"server": {"heartbeatTimeout": 1}}, "/server/heartbeatTimeout"),
+        ({"server": {"progressTimeout": 0.5}}, "/server/progressTimeout"),
+        ({"server": {"threads": 4}, "backend": "cuda"}, "server.threads needs backend: cpu"),
+        ({"server": {"kernel": "cudnn"}}, "server.kernel needs backend: cuda"),
+        ({"workers": 8, "multiNode": {"pods": 513}}, "above 4096"),
         ({"image": {"tag": 1.1}}, "/image/tag"),
         ({"networkPolicy": {"clients": [{}]}}, "/networkPolicy/clients"),
         ({"tls": {"enabled": False, "mutual": True}}, "tls.mutual needs tls.enabled"),
@@ -73,14 +81,14 @@ def test_a_bad_value_is_named(values, message):
 def test_text_stays_text():
     text = "a: \"b' #{{ fail 1 }}\n- c\\"
     values = {
-        "server": {"hardware": text, "maxWaiting": 10_000_000},
+        "server": {"hardware": text, "memoryLimit": 10_000_000},
         "extraArgs": [text],
         "extraEnv": [{"name": "A", "value": text}],
         "podAnnotations": {"a": text},
     }
     pod = pod_templates(render(values))["coordinator"]
     (container,) = pod["spec"]["containers"]
-    assert {text, f"--hardware={text}", "--max-waiting=10000000"} <= set(container["args"])
+    assert {text, f"--hardware={text}", "--memory-limit=10000000"} <= set(container["args"])
     assert container["env"] == values["extraEnv"]
     assert pod["metadata"]["annotations"] == {"a": text}
 

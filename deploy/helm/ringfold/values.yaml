@@ -24,6 +24,7 @@ image:
 
 # Flags of `ringfold serve`, in camel case: threads, memoryLimit, kernel, hardware, maxWaiting,
 # stallTimeout, heartbeatTimeout, progressTimeout, contextTtl, logLevel and logFormat.
+# threads is for the backend cpu, and kernel for cuda. memoryLimit is written as in 8GiB, not 8Gi.
 server:
   logFormat: json
 

@@ -12,6 +12,15 @@
 {{- if and (or .tls.extraNames .tls.extraAddresses) .tls.existingSecret }}
 {{- fail "tls.extraNames and tls.extraAddresses cannot be added to the certificate in tls.existingSecret" }}
 {{- end }}
+{{- if and .server.threads (ne .backend "cpu") }}
+{{- fail "server.threads needs backend: cpu" }}
+{{- end }}
+{{- if and (ne (.server.kernel | default "auto") "auto") (ne .backend "cuda") }}
+{{- fail "server.kernel needs backend: cuda" }}
+{{- end }}
+{{- if gt (mul .workers .multiNode.pods) 4096 }}
+{{- fail "workers times multiNode.pods is above 4096, the most that a group can have" }}
+{{- end }}
 {{- if and .rdma.enabled (not .rdma.resources) }}
 {{- fail "rdma.enabled needs rdma.resources, such as {rdma/hca_shared_devices_a: 1}" }}
 {{- end }}
