@@ -16,6 +16,8 @@ def _save(figure: Any, name: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)
+    # The viewer's font may be larger than the one that the text was measured in.
+    figure.get_layout_engine().set(w_pad=0.1, h_pad=0.1)
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": name}):
         figure.savefig(path, metadata={"Date": None, "Creator": None})
     print(f"\nChart: {path.relative_to(ROOT)}")
@@ -31,6 +33,7 @@ def bars(
         axes.bar_label(
             axes.bar(places, seconds, width, label=label, color=COLORS[index]), fmt="%.2f"
         )
+    axes.margins(y=0.15)  # Room for the tallest bar's label.
     axes.set(
         title=title,
         ylabel="seconds (less is better)",
