@@ -317,6 +317,14 @@ def test_the_context_cache_is_copied_cropped_and_selected(cache):
     assert_close(ours(IDS[:1], cache=cache).logits, want[:1, :19])
 
 
+def test_the_context_cache_under_another_default_device(cache):
+    x = torch.ones(1, 1, 1, 8)
+    with torch.device("meta"):
+        for _ in range(2):
+            out = attend(None, x, *cache.update(x, x, 0))
+    assert torch.equal(out, x)
+
+
 def test_what_the_context_cache_cannot_do_raises(cache):
     eager, ours = twins("mistral")
     longer = torch.cat([RIGHT, torch.ones_like(RIGHT)], 1)

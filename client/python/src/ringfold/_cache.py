@@ -51,6 +51,10 @@ def _refuse(what: str) -> UnsupportedError:
     return UnsupportedError(f"a ContextCache cannot take {what}: use Transformers' own cache")
 
 
+def _all_kept(batch: int, tokens: int) -> Tensor:
+    return torch.ones(batch, tokens, dtype=torch.bool, device="cpu")  # Whatever the default device.
+
+
 class Layer(CacheLayerMixin):
     """A context for each row of the batch. Padding is never sent."""
 
@@ -60,7 +64,7 @@ class Layer(CacheLayerMixin):
         super().__init__()  # type: ignore[no-untyped-call]
         self._client, self._options = client, options
         self.contexts: list[Context] = []
-        self._kept = torch.zeros(0, 0, dtype=torch.bool)  # [B,tokens]: which are not padding.
+        self._kept = _all_kept(0, 0)  # [B,tokens]: which are not padding.
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         batch, heads, _, dim = key_states.shape
@@ -71,7 +75,7 @@ class Layer(CacheLayerMixin):
                     kv_heads=heads, head_dim=dim, dtype=key_states.dtype, **options
                 )
             )
-        self._kept, self.is_initialized = torch.zeros(batch, 0, dtype=torch.bool), True
+        self._kept, self.is_initialized = _all_kept(batch, 0), True
 
     @_autograd.uncompiled
     def update(
@@ -112,8 +116,7 @@ class Layer(CacheLayerMixin):
         """The same rules for contexts without the padding, and which tokens they then hold."""
         rules = {name: value for name, value in rules.items() if value is not None}
         mask = rules.pop("key_mask", None)
-        kept = torch.ones(len(self._kept), total) if mask is None else mask
-        kept = kept.to("cpu", torch.bool)
+        kept = _all_kept(len(self._kept), total) if mask is None else mask.to("cpu", torch.bool)
         diagonal = rules.pop("diagonal", total - queries)
         if keys != total or (0 if diagonal == "top-left" else diagonal) != total - queries:
             raise _refuse("a mask whose last query does not line up with the last key")
@@ -167,7 +170,7 @@ class Layer(CacheLayerMixin):
         self._select([row for row in range(len(self.contexts)) for _ in range(repeats)])
 
     def reset(self, **options: Unpack[CallOptions]) -> None:
-        self._kept, self.is_initialized = torch.zeros(0, 0, dtype=torch.bool), False
+        self._kept, self.is_initialized = _all_kept(0, 0), False
         while self.contexts:
             self.contexts.pop().drop(**options)
 

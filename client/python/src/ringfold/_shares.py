@@ -1,7 +1,7 @@
 """Which tokens each of several producers holds."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, TypeAlias, TypeVar, cast
 
@@ -52,9 +52,7 @@ class Share:
     """Instead of `order`: the pairs (first, past the last) that it holds, in its tensors' order."""
     kv_ranges: Ranges | None = None
     """The same for k and v. By default `ranges`."""
-    _calls: Iterator[int] = field(
-        default_factory=itertools.count, init=False, repr=False, compare=False
-    )
+    _calls: int = field(default=0, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name:
@@ -64,7 +62,8 @@ class Share:
 
 def next_call(share: Share) -> dict[str, object]:
     """The fields of a Direct."""
-    name = f"{share.name}#{next(share._calls)}"
+    name = f"{share.name}#{share._calls}"
+    object.__setattr__(share, "_calls", share._calls + 1)
     return {"share": name, "producer": int(share.producer), "producers": int(share.producers)}
 
 
