@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import ringfold
-from ringfold import _schema
+from ringfold import _schema, _transfer
 from tests.support import reference
 from tests.support.service import PROGRAM, serve
 
@@ -57,6 +57,12 @@ class Recorder(ringfold.Client):
 def client(server):
     with Recorder(server.address, timeout=120) as client:
         yield client
+
+
+@pytest.fixture
+def streamed(monkeypatch):
+    """Makes even a small call a stream."""
+    monkeypatch.setattr(_transfer, "_MOST_UNARY_BYTES", -1)
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import math
 import pickle
+import threading
 import tracemalloc
 
 import ml_dtypes
@@ -131,6 +132,20 @@ def test_a_tensor_of_more_than_2_gib(client):
     assert (client.attention(k[:1], k, v, window=(0, 0)).out == keys - 1).all()
 
 
+def test_a_small_call_is_unary_and_starts_no_thread(server, relay, qkv, monkeypatch):
+    address, log = relay(server.address)
+    q, v = np.ones((1024, 1, 1), np.float32), np.ones((1, 1, 512), np.float32)
+    with ringfold.Client(address) as client:
+        client.attention(*qkv)[0][:] = 0  # Results are writable.
+        client.attention(*qkv, progress=lambda *_: None)
+        client.attention(q, q[:1], v)  # Only the result is large.
+    assert [name for name, *_ in log] == ["Attend", "AttendStream", "AttendStream"]
+
+    with ringfold.Client(server.address, timeout=120) as client, monkeypatch.context() as patch:
+        patch.delattr(threading.Thread, "start")
+        check(client.attention(*qkv), named(qkv))
+
+
 def test_formats(client, qkv):
     out, lse = client.attention(*qkv, strategy="ring")
     swapped = [x.swapaxes(1, 2) for x in qkv]
@@ -252,12 +267,12 @@ def test_asyncio(server, qkv):
         ({"window": 5}, "window is 5; expected a sequence"),
         ({"window": (1, 2, 3)}, r"expected \(left, right\)"),
         ({"window": (1.5, 0)}, r"window\[0\] is 1.5"),
-        ({"window": (-2, 0)}, "window"),
+        ({"window": (-2, 0)}, "window is -2,0"),
         ({"diagonal": "left"}, "expected one of bottom-right, top-left, valid-end"),
         ({"diagonal": True}, "diagonal is True"),
         ({"diagonal": 2**63}, "64-bit integer"),
         ({"scale": "1"}, "scale is '1'; expected a number"),
-        ({"scale": math.nan}, "scale"),
+        ({"scale": math.nan}, "scale is nan"),
         ({"scale": torch.ones((), requires_grad=True)}, "scale is tensor"),
         ({"strategy": "fast"}, "expected one of auto, ring"),
         ({"ulysses_degree": 2, "strategy": "hybrid"}, "a divisor"),

@@ -7,7 +7,6 @@ import os
 import pickle
 import random
 import signal
-import socket
 import threading
 
 import grpc
@@ -19,8 +18,10 @@ from ringfold import _connection, _schema
 from tests.support.service import serve
 
 Response = _schema.Method("AttendStream").response
+Whole = _schema.Method("Attend").response
 ONE = np.ones((1, 1, 1), np.float32)
 LARGE = np.broadcast_to(ONE, (2**16, 2, 128))  # More than a stream buffers.
+unary_and_stream = pytest.mark.parametrize("x", [ONE, LARGE], ids=["unary", "stream"])
 
 
 def header(*names, dtype=1):
@@ -98,7 +99,8 @@ def silent(fake):
         ("OUT_OF_RANGE", ringfold.RingfoldError),
     ],
 )
-def test_other_statuses_are_not_retried(fake, attend, code, kind):
+@unary_and_stream
+def test_other_statuses_are_not_retried(fake, attend, code, kind, x):
     calls = []
 
     def behave(requests, context):
@@ -106,7 +108,7 @@ def test_other_statuses_are_not_retried(fake, attend, code, kind):
         context.abort(grpc.StatusCode[code], "because é")
 
     with pytest.raises(kind) as caught:
-        attend(fake(behave), LARGE, LARGE, LARGE)
+        attend(fake(behave), x, x, x)
     error = pickle.loads(pickle.dumps(caught.value))
     assert (type(error), error.code, str(error), len(calls)) == (kind, code, "because é", 1)
 
@@ -117,7 +119,7 @@ def test_a_refusal_during_the_upload_keeps_its_message(server, attend):
             attend(server.address, ONE, LARGE, LARGE)
 
 
-def test_a_retry_starts_afresh(fake, attend, pauses):
+def test_a_retry_starts_afresh(fake, attend, pauses, streamed):
     attempts = []
 
     def behave(requests, context):
@@ -151,12 +153,10 @@ def test_retries_run_out(fake, attend, pauses, settings, keywords, attempts):
     assert random.getstate() == state
 
 
-def test_nobody_listens(attend):
-    with socket.socket() as bound:
-        bound.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{bound.getsockname()[1]}"
-        with pytest.raises(ringfold.UnavailableError, match="refused"):
-            attend(address, ONE, ONE, ONE, timeout=2, retries=10**6)
+@unary_and_stream
+def test_nobody_listens(attend, closed_port, x):
+    with pytest.raises(ringfold.UnavailableError, match="refused"):
+        attend(closed_port, x, x, x, timeout=1, retries=10**6)
 
 
 def test_a_call_rides_out_a_dead_worker():
@@ -181,9 +181,10 @@ def test_a_request_that_can_never_fit(client):
 
 
 @pytest.mark.parametrize("limit", [{"timeout": 0.3}, {"settings": {"timeout": 0.3}}])
-def test_deadline(silent, attend, limit):
+@unary_and_stream
+def test_deadline(silent, attend, limit, x):
     with pytest.raises(ringfold.DeadlineExceededError):
-        attend(silent[0], LARGE, LARGE, LARGE, **limit)
+        attend(silent[0], x, x, x, **limit)
 
 
 @pytest.mark.parametrize("timeout", [60, 1e12, math.inf])
@@ -191,11 +192,12 @@ def test_a_call_can_lift_the_clients_timeout(server, attend, timeout):
     assert attend(server.address, ONE, ONE, ONE, settings={"timeout": 1e-9}, timeout=timeout).out
 
 
-def test_closing_cancels_calls(silent):
+@unary_and_stream
+def test_closing_cancels_calls(silent, x):
     address, started, ended = silent
     with concurrent.futures.ThreadPoolExecutor() as threads:
         with ringfold.Client(address) as client:
-            call = threads.submit(client.attention, LARGE, LARGE, LARGE)
+            call = threads.submit(client.attention, x, x, x)
             assert started.wait(60)
         with pytest.raises(ringfold.CancelledError, match="closed during the call"):
             call.result(60)
@@ -205,12 +207,23 @@ def test_closing_cancels_calls(silent):
         client.status()
 
 
-def test_cancelling_a_task_cancels_its_call(silent):
+def test_closing_just_before_a_call_starts(server, monkeypatch):
+    client = ringfold.Client(server.address)
+    unary = client._connection.links.unary
+    monkeypatch.setattr(
+        client._connection.links, "unary", lambda *x: (unary(*x), client.close())[0]
+    )
+    with pytest.raises(ringfold.CancelledError, match="closed during the call"):
+        client.status()
+
+
+@unary_and_stream
+def test_cancelling_a_task_cancels_its_call(silent, x):
     address, started, ended = silent
 
     async def main():
         async with ringfold.AsyncClient(address) as client:
-            task = asyncio.create_task(client.attention(LARGE, LARGE, LARGE))
+            task = asyncio.create_task(client.attention(x, x, x))
             assert await asyncio.to_thread(started.wait, 60)
             task.cancel()
             with pytest.raises(asyncio.CancelledError):
@@ -220,7 +233,8 @@ def test_cancelling_a_task_cancels_its_call(silent):
     asyncio.run(main())
 
 
-def test_ctrl_c_cancels_the_call(silent):
+@unary_and_stream
+def test_ctrl_c_cancels_the_call(silent, request, x):
     address, started, ended = silent
 
     def interrupt():
@@ -228,12 +242,12 @@ def test_ctrl_c_cancels_the_call(silent):
             os.kill(os.getpid(), signal.SIGINT)
 
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell may ignore it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
     threading.Thread(target=interrupt).start()
     with ringfold.Client(address) as client:
         with pytest.raises(KeyboardInterrupt):
-            client.attention(LARGE, LARGE, LARGE)
+            client.attention(x, x, x)
         assert ended.wait(60)
-    signal.signal(signal.SIGINT, previous)
 
 
 @pytest.mark.parametrize("phase", ["upload", "download"])
@@ -269,7 +283,7 @@ def test_use_after_a_fork_is_refused(client, monkeypatch):
         ([b"\x12\x05a"], "cannot be parsed"),
     ],
 )
-def test_wrong_replies(fake, replies, message):
+def test_wrong_replies(fake, streamed, replies, message):
     with (
         ringfold.Client(fake(lambda *_: serialized(replies))) as client,
         pytest.raises(ringfold.InternalError, match=message),
@@ -277,7 +291,21 @@ def test_wrong_replies(fake, replies, message):
         client.attention(ONE, ONE, ONE)
 
 
-def test_unknown_messages_and_split_elements(fake, attend):
+@pytest.mark.parametrize(
+    ("replies", "message"),
+    [
+        ([], "missing"),
+        ([Whole()], "unknown type"),
+        ([Whole(out={"name": "out", "dtype": 1, "shape": [2], "data": bytes(4)})], "out has 4"),
+        ([b"\x12\xff"], "cannot be parsed"),
+    ],
+)
+def test_wrong_unary_replies(fake, attend, replies, message):
+    with pytest.raises(ringfold.InternalError, match=message):
+        attend(fake(lambda *_: serialized(replies)), ONE, ONE, ONE)
+
+
+def test_unknown_messages_and_split_elements(fake, attend, streamed):
     halves = chunk("out", 0, b"\0\0\x80"), chunk("out", 3, b"\x3f")
     replies = [b"\x7a\x02hi", GOOD[0], *halves, *GOOD[2:]]
     result = attend(fake(lambda *_: serialized(replies)), ONE, ONE, ONE)

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import os
+import pickle
 import re
 import subprocess
 import sys
@@ -36,7 +37,7 @@ def together(count, produce):
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_the_three_paths_are_bit_identical(servers, seed):
+def test_the_three_paths_are_bit_identical(servers, seed, request):
     rng = np.random.default_rng(seed)
     tensors, options = random_request(rng)
     options["strategy"] = STRATEGIES[seed % 6]
@@ -48,7 +49,8 @@ def test_the_three_paths_are_bit_identical(servers, seed):
         out, lse = result = client.attention(**tensors, **options)
         given = {"out": out, "lse": lse, "dout": reference.normal(rng, out.shape, out.dtype.name)}
         gradients = client.backward(**tensors, **given, **options)
-        for path in "direct", "shared":
+        request.getfixturevalue("streamed")  # The first call was unary.
+        for path in "routed", "direct", "shared":
             forward = client.attention(**tensors, **options, path=path)
             backward = client.backward(**tensors, **given, **options, path=path)
             assert (result.path, forward.path, backward.path) == ("routed", path, path)
@@ -136,6 +138,15 @@ def test_producers_get_their_part_of_one_whole_call(client, qkv, order, producer
     assert_identical([*wholes, sum(dsinks)], [*result, *gradients, gradients.dsinks])
 
 
+@pytest.mark.filterwarnings("error")  # Python 3.12 warns of what 3.14 cannot pickle.
+def test_a_share_can_be_sent_to_another_process(client, qkv):
+    first = Share("test", 0, 2)
+    second = pickle.loads(pickle.dumps(Share("test", 1, 2)))
+    own = [x[:, :4] for x in qkv]
+    outs = together(2, lambda i: client.attention(*own, share=(first, second)[i]).out)
+    np.testing.assert_allclose(*outs, atol=1e-5)
+
+
 def test_producers_with_ranges_of_their_own(client, qkv):
     ranges = [[(30, 37), (0, 4)], [], [(4, 30)]]
     want = client.attention(*qkv, strategy="ring").out
@@ -197,8 +208,8 @@ X = np.ones((1, 4, 1, 8), np.float32)
         (lambda c: c.attention(X, X, X, share=Share("a", 0, 2, tokens=6)), "expected the 3 of 6"),
         (lambda c: c.attention(X[0, 0], X, X, share=Share("a", 0, 1)), "no axis of tokens"),
         (lambda c: c.attention(X, X, X, share=Share("a", 0, 1, ranges=[(0, 2), (1, 3)])), "apart"),
-        (lambda c: c.attention(X, X, X[..., :0], path="shared"), "v"),
-        (lambda c: c.attention(X[0, 0, 0], X, X, path="direct"), "q"),
+        (lambda c: c.attention(X, X, X[..., :0], path="shared"), "'v'.*head size 0"),
+        (lambda c: c.attention(X[0, 0, 0], X, X, path="direct"), r"'q' is float32\[8\]"),
         (lambda c: ringfold.Client(c.address, path=None), "path is None"),
         (lambda c: c.region(-1), "size is -1"),
         (lambda c: c.region(64).empty([-1], "float32"), "shape"),

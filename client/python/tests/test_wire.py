@@ -23,7 +23,8 @@ def test_pieces_are_the_row_major_bytes():
         array = array[(*steps, ...)].transpose(rng.permutation(len(shape)))
         limit = int(rng.integers(8, 200))
         pieces = list(_arrays.pieces(array, limit))
-        assert b"".join(pieces) == array.astype(array.dtype.newbyteorder("<")).tobytes()
+        want = array.astype(array.dtype.newbyteorder("<")).tobytes()
+        assert b"".join(pieces) == _arrays.to_bytes(array) == want
         assert all(0 < len(piece) <= limit for piece in pieces)
 
 
@@ -59,7 +60,7 @@ def test_a_message_with_several_parts(size):
 
 @pytest.mark.parametrize("unknown", [b"\x78\x81\x01", b"\x7a\x02hi", b"\x7d\x1a\x02\x1a\x00"])
 def test_fields_from_a_newer_server_are_skipped(unknown, monkeypatch):
-    monkeypatch.setattr(_chunks, "_WORTH_FRAMING", 0)
+    monkeypatch.setattr(_chunks, "WORTH_FRAMING", 0)
 
     def frame(chunk):
         return b"\x12" + bytes([len(chunk)]) + chunk

@@ -45,6 +45,10 @@ def _check_dtype(name: str, dtype: object) -> None:
         )
 
 
+def _not_dense(name: str, error: Exception) -> InvalidArgumentError:
+    return InvalidArgumentError(f"{name} is not a dense array: {error}")
+
+
 def _from_tensor(name: str, tensor: Any) -> NDArray[Any]:
     import torch
 
@@ -54,22 +58,34 @@ def _from_tensor(name: str, tensor: Any) -> NDArray[Any]:
             "make it under torch.no_grad(), detach the tensor, or use ringfold.torch"
         )
     _check_dtype(name, tensor.dtype)
-    host = tensor.detach().resolve_neg().cpu()
-    if host.dtype == torch.bfloat16:
-        return np.asarray(host.view(torch.int16).numpy().view(ml_dtypes.bfloat16))
-    return np.asarray(host.numpy())
+    try:
+        if tensor.dtype == torch.bfloat16:
+            bits = tensor.resolve_neg().view(torch.int16).numpy(force=True)
+            return np.asarray(bits.view(ml_dtypes.bfloat16))
+        return np.asarray(tensor.numpy(force=True))
+    except (TypeError, RuntimeError) as error:  # Sparse, nested or meta.
+        raise _not_dense(name, error) from error
 
 
 def to_numpy(name: str, value: object) -> NDArray[Any]:
     """A view of `value`. It is a copy only if that is on another device, or is not an array."""
+    if is_tensor(value):
+        return _from_tensor(name, value)
     try:
-        array = _from_tensor(name, value) if is_tensor(value) else np.asarray(value)
-    except (InvalidArgumentError, UnsupportedError):
-        raise
-    except (TypeError, ValueError, RuntimeError) as error:  # Ragged, sparse, nested or meta.
-        raise InvalidArgumentError(f"{name} is not a dense array: {error}") from error
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise _not_dense(name, error) from error
     _check_dtype(name, array.dtype)
     return array
+
+
+def _gathered(array: NDArray[Any]) -> NDArray[Any]:
+    return np.ascontiguousarray(array, array.dtype.newbyteorder("<"))
+
+
+def to_bytes(array: NDArray[Any]) -> bytes:
+    """A copy of the little-endian, row-major bytes."""
+    return _gathered(array).tobytes()
 
 
 def pieces(array: NDArray[Any], limit: int) -> Iterator[Bytes]:
@@ -80,8 +96,7 @@ def pieces(array: NDArray[Any], limit: int) -> Iterator[Bytes]:
     if array.size == 0:
         return
     if array.nbytes <= limit:
-        gathered = np.ascontiguousarray(array, array.dtype.newbyteorder("<"))
-        yield bytes_of(gathered)
+        yield bytes_of(_gathered(array))
         return
     if array.flags.c_contiguous:
         array = array.reshape(-1)
@@ -106,4 +121,6 @@ def to_torch(array: NDArray[Any]) -> Any:
 
 def like(model: Any, array: NDArray[Any]) -> Any:
     """`array` as the kind of array that `model` is, on its device."""
-    return to_torch(array).to(model.device) if is_tensor(model) else array
+    if not is_tensor(model):
+        return array
+    return to_torch(array) if model.is_cpu else to_torch(array).to(model.device)

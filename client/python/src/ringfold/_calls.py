@@ -17,7 +17,7 @@ from ringfold._transfer import LARGE, Protocol, Transfer
 A = TypeVar("A")
 F = TypeVar("F", bound=Callable[..., Any])
 
-_ATTEND = Protocol("AttendStream")
+_ATTEND = Protocol("AttendStream", unary="Attend")
 _BACKWARD = Protocol("BackwardStream")
 _MERGE = Protocol("MergeStream")
 _OTHER_NAMES = {"query": "q", "key": "k", "value": "v", "attention_mask": "key_mask"}

@@ -4,6 +4,7 @@ The protobuf library copies a bytes field into a message, and out again. So a ch
 framed here, and the library sees only the other fields.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -16,10 +17,10 @@ from ringfold import _arrays, _schema
 from ringfold._errors import bad_reply
 
 CHUNK_BYTES = 2**20
+WORTH_FRAMING = 2**16  # For less, the library's copies are quicker than framing in Python.
 
 _VARINT, _DELIMITED = 0, 2  # Wire types.
 _FIXED_BYTES = {1: 8, 5: 4}  # By wire type.
-_WORTH_FRAMING = 2**16  # For less, the copies are quicker than parsing in Python.
 
 
 def _varint(value: int) -> bytes:
@@ -93,7 +94,7 @@ class Framing:
 
     def decode(self, wire: bytes) -> tuple[Any, list[tuple[Any, bytes | memoryview]]]:
         """The message, and each of its Chunks or Blocks with its data."""
-        if len(wire) < _WORTH_FRAMING:
+        if len(wire) < WORTH_FRAMING:
             message = parse(self._kind, wire)
             inners = getattr(message, self._field)
             if self._is_single:
@@ -124,11 +125,19 @@ def packed(messages: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def announced(info: Any) -> tuple[tuple[int, ...], np.dtype[Any]]:
-    """The shape and type in a TensorInfo."""
+    """The shape and type in a TensorInfo or a Tensor."""
     dtype, shape = _schema.enum_name("DataType", info.dtype), tuple(info.shape)
     if dtype is None or min(shape, default=0) < 0:
         raise bad_reply(f"{info.name} has an unknown type or a negative size")
     return shape, _arrays.numpy_dtype(dtype)
+
+
+def whole(tensor: Any) -> NDArray[Any]:
+    """The array in a Tensor message."""
+    (shape, dtype), data = announced(tensor), bytearray(tensor.data)
+    if len(data) != math.prod(shape) * dtype.itemsize:
+        raise bad_reply(f"{tensor.name} has {len(data)} bytes, which do not fill its shape")
+    return np.frombuffer(data, dtype).reshape(shape)
 
 
 class Assembly:
@@ -137,7 +146,7 @@ class Assembly:
     def __init__(self, arrays: Mapping[str, NDArray[Any]]) -> None:
         self._bytes = {name: _arrays.bytes_of(array) for name, array in arrays.items()}
         self._filled = dict.fromkeys(arrays, 0)
-        self.total = sum(array.nbytes for array in arrays.values())
+        self.total = sum(map(len, self._bytes.values()))
 
     def write(self, name: str, offset: int, data: bytes | memoryview) -> None:
         end = offset + len(data)

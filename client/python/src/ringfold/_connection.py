@@ -10,7 +10,9 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, Self, TypeVar
 
-from ringfold import _channel, _chunks, _errors, _options, _replies, _tls
+import grpc
+
+from ringfold import _channel, _chunks, _errors, _links, _options, _replies, _tls
 from ringfold._interrupt import Interrupt, Watchdog
 from ringfold._links import Links, Stream
 from ringfold._replies import Status
@@ -27,6 +29,10 @@ _STATUS = Method("GetStatus")
 _jitter = random.Random()  # Not the global one, whose sequence the application may have seeded.
 
 
+def _limit(seconds: float) -> float | None:
+    return seconds if seconds < _LONGEST_TIMEOUT else None
+
+
 @dataclass(frozen=True)
 class Patience:
     timeout: float = math.inf
@@ -34,6 +40,8 @@ class Patience:
 
     def override(self, options: _options.CallOptions) -> Self:
         timeout, retries = options.get("timeout"), options.get("retries")
+        if timeout is None and retries is None:
+            return self
         timeout = self.timeout if timeout is None else _options.number("timeout", timeout)
         retries = self.retries if retries is None else _options.integer("retries", retries)
         if not timeout > 0:
@@ -43,7 +51,7 @@ class Patience:
         return type(self)(timeout, retries)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Call(Generic[R]):
     attempt: Callable[["Attempt"], R]
     """Sends everything afresh, and reads the replies."""
@@ -90,7 +98,7 @@ class Connection:
         grpc.aio would not do: when a server refuses a call during the upload, a failed write can
         replace the server's status with INTERNAL.
         """
-        interrupt = Interrupt()
+        interrupt = Interrupt(of_task=True)
         thread = concurrent.futures.ThreadPoolExecutor(1, "ringfold")
         try:
             return await asyncio.wrap_future(thread.submit(self._run, call, interrupt))
@@ -158,7 +166,7 @@ class Connection:
         return result
 
 
-@dataclass(frozen=True)
+@dataclass
 class Attempt:
     """One try at a call. Its streams end when it does, and when the call is interrupted."""
 
@@ -168,8 +176,8 @@ class Attempt:
     deadline: float
 
     def _start(self, address: str, method: Method, timeout: float, metadata: Any) -> Stream:
-        limit = timeout if timeout < _LONGEST_TIMEOUT else None
-        return self.interrupt.watch(self.connection.links.start(address, method, limit, metadata))
+        stream = self.connection.links.start(address, method, _limit(timeout), metadata)
+        return self.interrupt.watch(stream)
 
     def open(self, method: Method) -> Stream:
         timeout = self.deadline - time.monotonic()
@@ -202,12 +210,24 @@ class Attempt:
         stream.send(guarded())
 
     def unary(self, method: Method, request: Any) -> Any:
-        stream = self.open(method)
-        stream.send([request.SerializeToString()])
-        stream.finish()
-        if len(replies := list(stream)) != 1:
-            raise _errors.bad_reply("it is not one message")
-        return _chunks.parse(method.response, replies[0])
+        """A future costs gRPC a thread, so only a task's call has one, to be cancelled by.
+
+        Any other ends by its deadline, Ctrl-C or the closing of its channel.
+        """
+        call, wire = self.connection.links.unary(self.address, method), request.SerializeToString()
+        arguments = wire, _limit(self.deadline - time.monotonic()), self.connection.metadata
+        try:
+            if self.interrupt.of_task:
+                reply = self.interrupt.watch(call.future(*arguments)).result()
+            else:
+                reply = call(*arguments)
+        except grpc.RpcError as error:
+            raise _links.failure(error) from None
+        except (grpc.FutureCancelledError, ValueError) as error:  # The second: a closed channel.
+            raise _errors.CancelledError(str(error)) from None
+        if reply is None:
+            raise _errors.bad_reply("it is missing")
+        return _chunks.parse(method.response, reply)
 
     def status(self) -> Status:
         return _replies.read(Status, self.unary(_STATUS, _STATUS.request()))

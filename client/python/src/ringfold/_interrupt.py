@@ -3,17 +3,25 @@
 import math
 import threading
 import time
+from typing import Protocol, TypeVar
 
 from ringfold._errors import DeadlineExceededError
-from ringfold._links import Stream
+
+
+class _Cancellable(Protocol):
+    def cancel(self) -> object: ...
+
+
+C = TypeVar("C", bound=_Cancellable)
 
 
 class Interrupt:
     """Ends one call, in an attempt or between two."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, of_task: bool = False) -> None:
+        self.of_task = of_task  # Then it may be raised at any time, with the client still open.
         self.cause: BaseException | None = None
-        self._streams: set[Stream] = set()
+        self._streams: set[_Cancellable] = set()
         self._lock = threading.Lock()
         self._awake = threading.Lock()  # Held until it is raised. An Event takes longer to make.
         self._awake.acquire()
@@ -25,14 +33,14 @@ class Interrupt:
                 self._awake.release()
         self.cancel_streams()
 
-    def watch(self, stream: Stream) -> Stream:
+    def watch(self, stream: C) -> C:
         with self._lock:
             self._streams.add(stream)
         if self.cause is not None:
             self.cancel_streams()
         return stream
 
-    def release(self, stream: Stream) -> bool:
+    def release(self, stream: _Cancellable) -> bool:
         """Stops watching a stream. False if it is too late."""
         with self._lock:
             is_watched = stream in self._streams
@@ -72,8 +80,9 @@ class Watchdog:
                 self._changed.notify()
 
     def forget(self, interrupt: Interrupt) -> None:
-        with self._changed:
-            self._deadlines.pop(interrupt, None)
+        if interrupt in self._deadlines:  # Most calls have none, and need not take the lock.
+            with self._changed:
+                self._deadlines.pop(interrupt, None)
 
     def stop(self) -> None:
         with self._changed:

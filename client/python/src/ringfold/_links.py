@@ -23,11 +23,12 @@ def _drain(outbox: queue.SimpleQueue[Iterable[bytes] | None]) -> Iterator[bytes]
         yield from messages
 
 
-class Stream:
-    """A call of any method, since on the wire a unary call is a stream of one message.
+def failure(error: grpc.RpcError) -> _errors.RingfoldError:
+    return _errors.from_status(error.code().name, error.details() or "")
 
-    Iterating gives the serialized replies, and raises the status unless that is OK.
-    """
+
+class Stream:
+    """A streaming call. Iterating gives the serialized replies, and raises a status but OK."""
 
     def __init__(self, start: Callable[[Iterator[bytes]], Any]) -> None:
         self._outbox: queue.SimpleQueue[Iterable[bytes] | None] = queue.SimpleQueue()
@@ -60,7 +61,7 @@ class Stream:
         try:
             reply: bytes = next(self._call)
         except grpc.RpcError as error:
-            raise _errors.from_status(error.code().name, error.details() or "") from None
+            raise failure(error) from None
         return reply
 
 
@@ -76,14 +77,23 @@ class Links:
         self._avoided: dict[str, float] = {}
         self._lock = threading.Lock()
 
+    def _open(self, address: str) -> grpc.Channel:
+        """Hold the lock."""
+        if not self._channels:
+            raise _errors.CancelledError("the client is closed")
+        if address not in self._channels:
+            self._channels[address] = _channel.open_channel(address, self._tls, hasty=True)
+        return self._channels[address]
+
     def start(self, address: str, method: Method, timeout: float | None, metadata: Any) -> Stream:
         with self._lock:
-            if not self._channels:
-                raise _errors.CancelledError("the client is closed")
-            if address not in self._channels:
-                self._channels[address] = _channel.open_channel(address, self._tls, hasty=True)
-            start: Any = self._channels[address].stream_stream(method.path)
+            start: Any = self._open(address).stream_stream(method.path)
             return Stream(lambda requests: start(requests, timeout, metadata))
+
+    def unary(self, address: str, method: Method) -> Any:
+        """gRPC's callable, on serialized messages. Closing the channel ends its calls."""
+        with self._lock:
+            return self._open(address).unary_unary(method.path)
 
     def take_idle(self, address: str) -> Stream | None:
         with self._lock:

@@ -25,13 +25,17 @@ A = TypeVar("A")
 # The other tensors decide where these go, so they are sent first.
 LARGE = ("q", "k", "v", "attn_mask", "out", "lse", "dout")
 _LARGEST_DIM = 576
+# Of inputs and results together. A stream costs threads at both ends, and a unary call copies.
+_MOST_UNARY_BYTES = 2**20
 
 
 class Protocol:
     """A method with the protocol of AttendStream, or with that of Step."""
 
-    def __init__(self, name: str, service: str = "AttentionService") -> None:
+    def __init__(self, name: str, service: str = "AttentionService", unary: str = "") -> None:
+        """`unary` names a method that does the same in one message each way."""
         self.method = method = _schema.Method(name, service)
+        self.unary = _schema.Method(unary, service) if unary else None
         # Its stream takes many calls, and a message may hold several of their parts.
         self.is_step = name == "Step"
         field = "chunks" if self.is_step else "chunk"
@@ -40,10 +44,11 @@ class Protocol:
 
     @functools.cached_property
     def done(self) -> bytes:
+        """A merge has no such message."""
         return bytes(self.method.request(done=True if self.is_step else {}).SerializeToString())
 
 
-@dataclass(frozen=True)
+@dataclass
 class Reply:
     arrays: dict[str, NDArray[Any]]
     summary: Summary
@@ -82,6 +87,9 @@ class _Meter:
                 self._report(self._phase, self._counted / self._total)
 
 
+_NOTHING = _chunks.Assembly({})  # It refuses every chunk, so it never changes.
+
+
 class _EndedIdle(Exception):
     """The server had ended a stream that was kept from an earlier step."""
 
@@ -118,7 +126,10 @@ class Transfer:
     def run(self, attempt: Attempt) -> Reply:
         if self.share is not None:
             return _Exchange(self, attempt, "direct").run()
-        if (path := self._path or attempt.connection.path) != "direct":
+        path = self._path or attempt.connection.path
+        if path == "routed" and self.protocol.unary is not None and self._suits_unary():
+            return self._run_unary(attempt, self.protocol.unary)
+        if path != "direct":
             return _Exchange(self, attempt, path).run()
         links, workers = attempt.connection.links, f"the workers of {attempt.address}"
         if not links.avoids(workers):
@@ -134,13 +145,27 @@ class Transfer:
             attempt.interrupt.cancel_streams()
         return _Exchange(self, attempt, "routed").run()
 
+    def _suits_unary(self) -> bool:
+        room = _MOST_UNARY_BYTES - sum(array.nbytes for array in self.arrays.values())
+        return self.progress is None and room >= 0 and self.result_bytes() <= room
+
+    def _run_unary(self, attempt: Attempt, method: _schema.Method) -> Reply:
+        request = method.request(options=self.first.header.options)
+        for name, array in self.arrays.items():
+            dtype, data = _arrays.data_type(array.dtype), _arrays.to_bytes(array)
+            request.tensors.add(name=name, dtype=dtype, shape=array.shape, data=data)
+        response = attempt.unary(method, request)
+        arrays = {"out": _chunks.whole(response.out), "lse": _chunks.whole(response.lse)}
+        return Reply(arrays, _replies.read(Summary, response.summary), "routed", None)
+
     def result_bytes(self) -> int:
-        """At least as many as the results take in a region, if the request is valid."""
+        """At least as many as the results take, even in a region, if the request is valid."""
         if "dout" in self.arrays:
             return sum(_regions.aligned(self.arrays[name].nbytes) for name in "qkv")
         q, cuts = self.shapes.get("q", ()), self.arrays.get("cu_seqlens_q")
         rows = lse = math.prod(q[:-1])
-        if not self.holding.has_tokens("lse") and cuts is not None and cuts.ndim == 1:
+        is_padded = not self.holding.has_tokens("lse")
+        if is_padded and cuts is not None and cuts.ndim == 1 and cuts.dtype.kind in "iu":
             lengths = np.diff(cuts.astype(np.int64))
             if lengths.sum() > 0 and lengths.min() >= 0:
                 lse = rows // int(lengths.sum()) * len(lengths) * int(lengths.max())
@@ -154,10 +179,9 @@ class _Exchange:
     def __init__(self, transfer: Transfer, attempt: Attempt, path: _options.Path) -> None:
         self._transfer, self._protocol = transfer, transfer.protocol
         self._attempt, self._path = attempt, path
-        self._upload = _Meter(transfer.progress, "upload")
         self._download = _Meter(transfer.progress, "download")
         self._arrays: dict[str, NDArray[Any]] = {}
-        self._assembly = _chunks.Assembly({})
+        self._assembly = _NOTHING
         self._shared_offsets: dict[str, int] = {}
         self._scratch: _regions.File | None = None
         self.shards: _direct.Shards | None = None
@@ -215,6 +239,20 @@ class _Exchange:
     def _bytes(self, names: list[str]) -> int:
         return sum(self._transfer.arrays[name].nbytes for name in names)
 
+    def _send_all(self, stream: Stream, first: bytes, names: list[str]) -> None:
+        protocol, progress, size = self._protocol, self._transfer.progress, self._bytes(names)
+        if protocol.is_step and progress is None and size < _chunks.WORTH_FRAMING:
+            rest = protocol.method.request(done=True)  # A step of decoding: the quickest way.
+            for name in names:
+                if (array := self._transfer.arrays[name]).size:
+                    rest.chunks.add(tensor=name, data=_arrays.to_bytes(array))
+            stream.send([first + rest.SerializeToString()])
+            return
+        chunks = self._chunks_of(names, _Meter(progress, "upload").expect(size))
+        self._send(stream, [first], chunks, [protocol.done] if protocol.is_step else [])
+        if not protocol.is_step:
+            stream.finish()
+
     def _converse(self, first: bytes, chunked: list[str], fresh: bool) -> Reply:
         protocol, attempt, is_direct = self._protocol, self._attempt, self._path == "direct"
         # A direct step makes calls to the workers anyway, so one more matters little.
@@ -223,16 +261,12 @@ class _Exchange:
         else:
             stream, was_idle = attempt.open(protocol.method), False
 
-        self._upload = _Meter(self._transfer.progress, "upload")
         later = [name for name in chunked if name in LARGE] if is_direct else []
         if is_direct:  # The small tensors go uncounted, since the total is not known yet.
             small = [name for name in chunked if name not in later]
             self._send(stream, [first], self._chunks_of(small, lambda size: None))
         else:
-            chunks = self._chunks_of(chunked, self._upload.expect(self._bytes(chunked)))
-            self._send(stream, [first], chunks, [protocol.done] if protocol.is_step else [])
-            if not protocol.is_step:
-                stream.finish()
+            self._send_all(stream, first, chunked)
 
         last = None
         for wire in stream:  # Kinds of message that are newer than this package pass.
@@ -259,9 +293,10 @@ class _Exchange:
     def _put(self, stream: Stream, placement: Any, chunked: list[str]) -> None:
         holding, arrays = self._transfer.holding, self._transfer.arrays
         self.shards = _direct.Shards(self._attempt, stream, placement)
-        count = self._upload.expect(self._bytes(chunked))
+        upload = _Meter(self._transfer.progress, "upload")
+        count = upload.expect(self._bytes(chunked))
         tokens = {x: holding.tokens(x, arrays[x]) for x in arrays if holding.has_tokens(x)}
-        self.shards.put(tokens, self._upload.expect)
+        self.shards.put(tokens, upload.expect)
         self._send(stream, self._chunks_of(chunked, count), [self._protocol.done])
 
     def _expect(self, stream: Stream, infos: Iterable[Any]) -> None:
