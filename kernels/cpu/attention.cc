@@ -20,8 +20,13 @@ namespace {
 class Forward : PanelKernel {
  public:
   explicit Forward(const Tile& tile)
-      : PanelKernel(tile, {Pitch(tile.head_dim) + Pitch(tile.value_dim),
-                           2 + Pitch(tile.head_dim) + Pitch(tile.value_dim), 1}) {}
+      : PanelKernel(tile, {.block_keys = kMostBlockKeys,
+                           .key_floats = Pitch(tile.head_dim) + Pitch(tile.value_dim),
+                           .panel_lines = 2 + Pitch(tile.head_dim) + Pitch(tile.value_dim),
+                           .score_arrays = 1}),
+        defers_scale_(tile.softcap == 0 && tile.slopes == nullptr && tile.mask.data == nullptr &&
+                      tile.scale > 1e-6f && tile.scale < 1e6f),
+        unit_(defers_scale_ ? tile.scale : 1) {}
 
   void Run() {
     for (int64_t p = 0; p < panels_; ++p) {
@@ -51,6 +56,20 @@ class Forward : PanelKernel {
   static float* Out(const Panel& panel) { return panel.line(Panel::kOwnLines + 2); }
   float* Queries(const Panel& panel) const { return Out(panel) + value_pitch_ * panel.width; }
 
+  // A panel's tops, raised by the scores that pass through.
+  template <int kVectors>
+  struct Tops {
+    Vector of[kVectors];
+
+    explicit HWY_INLINE Tops(const Panel& panel) {
+      for (int v = 0; v < kVectors; ++v) of[v] = hn::Load(kFloats, Top(panel) + v * kLanes);
+    }
+    HWY_INLINE Vector operator()(Vector score, int v) {
+      of[v] = hn::Max(of[v], score);
+      return score;
+    }
+  };
+
   bool ValuesAreFinite() {
     if (!values_are_finite_) {
       auto bad = hn::MaskFalse(kFloats);
@@ -69,12 +88,22 @@ class Forward : PanelKernel {
   template <int kVectors>
   void Attend(const Panel& panel, Range keys) {
     const float* first = BlockRow(keys.begin);
-    Score<kVectors>(Queries(panel), first, keys.size(), tile_.head_dim, tile_.scale, scores_);
+    // Taking the maximum here saves a pass. It holds unless the scores
+    // change, or the micro-kernel overran them.
+    Tops<kVectors> tops = Score<kVectors>(Queries(panel), first, keys.size(), tile_.head_dim,
+                                          scores_, Tops<kVectors>(panel));
+    if (!defers_scale_) {
+      ChangeScores(panel, keys, [scale = tile_.scale](Vector score, int64_t, int64_t) HWY_ATTR {
+        return hn::Mul(score, hn::Set(kFloats, scale));
+      });
+    }
     if (tile_.softcap > 0) ApplySoftcap(panel, keys);
     const bool hides = ApplyMasks(panel, keys);
+    if (hides || !defers_scale_ || keys.size() % kColumns != 0)
+      tops = FindTops<kVectors>(panel, keys.size());
 
     HWY_ALIGN float decay[kVectors * kLanes];
-    Softmax<kVectors>(panel, keys.size(), decay);
+    Softmax<kVectors>(panel, keys.size(), tops, decay);
     if (tile_.dropout.is_on()) {
       ChangeScores(panel, keys, [&](Vector weight, int64_t key, int64_t lane) HWY_ATTR {
         return hn::Mul(weight, Draw(panel, key, lane));
@@ -88,30 +117,40 @@ class Forward : PanelKernel {
                         Out(panel));
   }
 
-  // Turns the scores into weights, and gives the factor by which earlier weights shrink.
   template <int kVectors>
-  HWY_NOINLINE void Softmax(const Panel& panel, int64_t count, float* HWY_RESTRICT decay) {
-    float* HWY_RESTRICT scores = scores_;
-    Vector top[kVectors], sum[kVectors];
-    for (int v = 0; v < kVectors; ++v) top[v] = hn::Load(kFloats, Top(panel) + v * kLanes);
+  HWY_NOINLINE Tops<kVectors> FindTops(const Panel& panel, int64_t count) const {
+    Tops<kVectors> tops(panel);
     for (int64_t j = 0; j < count; ++j) {
       HWY_UNROLL(3)
       for (int v = 0; v < kVectors; ++v)
-        top[v] = hn::Max(top[v], hn::Load(kFloats, scores + (j * kVectors + v) * kLanes));
+        tops(hn::Load(kFloats, scores_ + (j * kVectors + v) * kLanes), v);
     }
+    return tops;
+  }
+
+  // Turns the scores into weights under the new tops, and gives the factor by which earlier weights
+  // shrink.
+  template <int kVectors>
+  HWY_NOINLINE void Softmax(const Panel& panel, int64_t count, const Tops<kVectors>& tops,
+                            float* HWY_RESTRICT decay) {
+    float* HWY_RESTRICT scores = scores_;
+    const float unit = unit_;
+    Vector top[kVectors], sum[kVectors];
+    HWY_UNROLL(3)
     for (int v = 0; v < kVectors; ++v) {
+      top[v] = tops.of[v];
       const Vector old_top = hn::Load(kFloats, Top(panel) + v * kLanes);
       hn::Store(top[v], kFloats, Top(panel) + v * kLanes);
       // A row that has seen no key must not compute -inf - -inf.
       top[v] = hn::IfThenZeroElse(hn::Eq(top[v], hn::Set(kFloats, kMinusInfinity)), top[v]);
-      hn::Store(ExpOfNonPositive(hn::Sub(old_top, top[v])), kFloats, decay + v * kLanes);
+      hn::Store(ExpOfNonPositive(hn::Sub(old_top, top[v]), unit), kFloats, decay + v * kLanes);
       sum[v] = hn::Zero(kFloats);
     }
     for (int64_t j = 0; j < count; ++j) {
       HWY_UNROLL(3)
       for (int v = 0; v < kVectors; ++v) {
         float* at = scores + (j * kVectors + v) * kLanes;
-        const Vector weight = ExpOfNonPositive(hn::Sub(hn::Load(kFloats, at), top[v]));
+        const Vector weight = ExpOfNonPositive(hn::Sub(hn::Load(kFloats, at), top[v]), unit);
         hn::Store(weight, kFloats, at);
         sum[v] = hn::Add(sum[v], weight);
       }
@@ -128,11 +167,15 @@ class Forward : PanelKernel {
               staging_pitch_);
     ForEachRow(panel, [&](int64_t lane, int64_t token, int64_t head) HWY_ATTR {
       const int64_t row = token * tile_.state_heads + head;
-      FoldRow(Top(panel)[lane], Total(panel)[lane], staging_ + lane * staging_pitch_,
+      FoldRow(unit_ * Top(panel)[lane], Total(panel)[lane], staging_ + lane * staging_pitch_,
               tile_.value_dim, tile_.lse[row], tile_.out + row * tile_.value_dim);
     });
   }
 
+  // Where scores are only ever hidden, the scale joins the exponential's own factor. They, and the
+  // tops, are then in units of it.
+  const bool defers_scale_;
+  const float unit_;
   std::optional<bool> values_are_finite_;  // Of the block. Found when first needed.
 };
 

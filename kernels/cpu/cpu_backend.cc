@@ -1,13 +1,9 @@
 #include "kernels/cpu/cpu_backend.h"
 
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <cstdlib>
 #include <cstring>
-#include <functional>
 #include <numbers>
 #include <optional>
 #include <utility>
@@ -17,33 +13,14 @@
 #include "engine/runtime/host_stream.h"
 #include "kernels/cpu/attention.h"
 #include "kernels/cpu/gradients.h"
+#include "kernels/cpu/host_memory.h"
 #include "kernels/cpu/merge.h"
 #include "kernels/cpu/tiling.h"
 
 namespace ringfold::cpu {
 namespace {
 
-using Memory = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
-
-// Large workspaces are mapped, so that they come in huge pages and go back to the system at once.
-// Small ones come from the heap, which spares them the page faults.
-absl::StatusOr<Memory> Allocate(int64_t bytes) {
-  constexpr int64_t kHugePage = 2 * kMiB, kLine = 64;
-  if (bytes < kHugePage) {
-    if (void* data = std::aligned_alloc(kLine, RoundUp(bytes + 1, kLine)))
-      return Memory(static_cast<std::byte*>(data), std::free);
-  } else {
-    const int64_t size = RoundUp(bytes, kHugePage);
-    if (void* data =
-            mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-        data != MAP_FAILED) {
-      madvise(data, size, MADV_HUGEPAGE);  // Only a wish.
-      return Memory(static_cast<std::byte*>(data),
-                    [size](std::byte* mapped) { munmap(mapped, size); });
-    }
-  }
-  return absl::ResourceExhaustedError(absl::StrCat("cannot allocate ", FormatBytes(bytes)));
-}
+using Memory = HostMemory::Block;
 
 void CopyRows(std::byte* to, int64_t to_stride, const std::byte* from, int64_t from_stride,
               int64_t rows, int64_t row_bytes) {
@@ -280,19 +257,20 @@ class CpuBackend final : public Backend {
   absl::StatusOr<std::unique_ptr<Workspace>> Reserve(const Problem& problem,
                                                      const Schedule& schedule,
                                                      PageMemory pages) override {
-    ASSIGN_OR_RETURN(Memory memory, Allocate(schedule.workspace_bytes));
+    ASSIGN_OR_RETURN(Memory memory, memory_.Allocate(schedule.workspace_bytes));
     return std::make_unique<CpuWorkspace>(problem, schedule, std::move(memory), std::move(pages),
                                           streams_[kComputeLane], team_);
   }
 
   absl::StatusOr<std::shared_ptr<std::byte>> NewPage(int64_t bytes,
                                                      std::span<const std::byte> from) override {
-    ASSIGN_OR_RETURN(Memory memory, Allocate(bytes));
+    ASSIGN_OR_RETURN(Memory memory, memory_.Allocate(bytes));
     std::ranges::copy(from, memory.get());
     return std::shared_ptr<std::byte>(std::move(memory));
   }
 
  private:
+  HostMemory memory_;
   Team team_;
   std::array<HostStream, kLanes> streams_ = {HostStream("compute"), HostStream("exchange")};
 };

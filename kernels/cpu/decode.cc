@@ -1,8 +1,9 @@
 // A decode step reads each key once and does little with it, so memory sets its speed. The kernel
 // takes all the KV heads of a few keys at a time, which are one stretch of memory, and prefetches
-// the next stretch meanwhile. Lanes run along the head, and keys are converted in registers. Up to
-// four query heads of one token share each load. Such rows see the same keys, so nothing needs
-// masking.
+// the next stretch into L2 meanwhile. One head's keys lie too far apart for the processor to see a
+// pattern, so they are prefetched once more, into L1, a few keys ahead. Lanes run along the head,
+// and keys are converted in registers. Up to four query heads of one token share each load. Such
+// rows see the same keys, so nothing needs masking.
 
 #include "kernels/cpu/decode.h"
 
@@ -26,6 +27,7 @@ namespace ringfold::cpu::HWY_NAMESPACE {
 namespace {
 
 constexpr int64_t kBlockKeys = 32;
+constexpr int64_t kKeysAhead = 4;
 constexpr int kMostRows = 4;
 constexpr int kColumns = HWY_REGISTERS >= 32 ? 4 : 2;  // Keys, or vectors of a value, at a time.
 
@@ -57,6 +59,7 @@ class Decoder {
   explicit Decoder(std::span<const Tile> tiles)
       : shape_(tiles.front()),
         kv_heads_(std::ssize(tiles)),
+        stride_(shape_.key_stride / int64_t{sizeof(T)}),
         head_pitch_(RoundUp(shape_.head_dim, kLanes)),
         value_pitch_(RoundUp(shape_.value_dim, kLanes)) {
     int64_t count = 0;
@@ -185,6 +188,7 @@ class Decoder {
       HWY_UNROLL(4)
       for (int c = 0; c < kColumns; ++c) {
         const Vector key = LoadOperand(keys[c] + d, count);
+        __builtin_prefetch(keys[c] + d + kKeysAhead * stride_);
         HWY_UNROLL(4)
         for (int r = 0; r < kRows; ++r) {
           const Vector query = hn::Load(kFloats, rows.queries + r * head_pitch_ + d);
@@ -244,9 +248,12 @@ class Decoder {
         sums[r][v] = hn::Mul(hn::Load(kFloats, rows.out + r * value_pitch_ + d + v * kLanes),
                              hn::Set(kFloats, decay[r]));
     }
-    for (int64_t j = 0; j < keys.size(); ++j) {
+    const int64_t stride = stride_;
+    const T* values = KeyAt(rows, keys.begin) + shape_.head_dim + d;
+    for (int64_t j = 0; j < keys.size(); ++j, values += stride) {
       PrefetchFor(ahead, kVectors);
-      const T* values = KeyAt(rows, keys.begin + j) + shape_.head_dim + d;
+      for (int i = 0; i < kVectors * kLanes; i += 64 / sizeof(T))
+        __builtin_prefetch(values + kKeysAhead * stride + i);
       HWY_UNROLL(4)
       for (int v = 0; v < kVectors; ++v) {
         const Vector value = LoadFloats(values + v * kLanes, count);
@@ -264,7 +271,7 @@ class Decoder {
   }
 
   const Tile& shape_;  // What the tiles have in common.
-  const int64_t kv_heads_, head_pitch_, value_pitch_;
+  const int64_t kv_heads_, stride_, head_pitch_, value_pitch_;
   std::vector<Rows> all_;
   const std::byte *ahead_ = nullptr, *ahead_end_ = nullptr;  // What to prefetch during an Attend.
 };

@@ -34,9 +34,11 @@ namespace {
 class Backward : PanelKernel {
  public:
   explicit Backward(const Tile& tile)
-      : PanelKernel(tile,
-                    {3 * Pitch(tile.head_dim) + 2 * Pitch(tile.value_dim),
-                     3 + 3 * Pitch(tile.head_dim) + 2 * Pitch(tile.value_dim) + kLineFloats, 3}),
+      : PanelKernel(tile, {.block_keys = 64,
+                           .key_floats = 3 * Pitch(tile.head_dim) + 2 * Pitch(tile.value_dim),
+                           .panel_lines = 3 + 3 * Pitch(tile.head_dim) + 2 * Pitch(tile.value_dim) +
+                                          kLineFloats,
+                           .score_arrays = 3}),
         both_(head_pitch_ + value_pitch_),
         row_pitch_(both_ | kLineFloats) {}
 
@@ -106,11 +108,14 @@ class Backward : PanelKernel {
 
   template <int kVectors>
   void Attend(const Panel& panel, Range keys) {
-    float *first = BlockRow(keys.begin), *slopes = scores_ + kScoreFloats,
-          *capped = slopes + kScoreFloats;
+    float *first = BlockRow(keys.begin), *slopes = scores_ + score_floats_,
+          *capped = slopes + score_floats_;
     const int64_t count = keys.size();
-    Score<kVectors>(Queries(panel), first, count, tile_.head_dim, tile_.scale, scores_);
-    Score<kVectors>(Douts(panel), first + head_pitch_, count, tile_.value_dim, 1, slopes);
+    Score<kVectors>(Queries(panel), first, count, tile_.head_dim, scores_,
+                    [scale = tile_.scale](Vector score, int)
+                        HWY_ATTR { return hn::Mul(score, hn::Set(kFloats, scale)); });
+    Score<kVectors>(Douts(panel), first + head_pitch_, count, tile_.value_dim, slopes,
+                    [](Vector slope, int) HWY_ATTR { return slope; });
     if (tile_.softcap > 0) {
       ApplySoftcap(panel, keys);
       std::copy_n(scores_, count * panel.width, capped);

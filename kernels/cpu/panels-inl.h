@@ -13,10 +13,11 @@
 // without padding, and heads that share a KV head are simply more rows. The micro-kernel keeps 3
 // by 4 vectors in registers (3 by 8 where there are 32), and does 12 multiply-adds for 7 loads.
 //
-// Keys come in blocks of 64. A block is converted to float32 once, and then used by all the tile's
-// panels (16 of them on AVX2) while the next is prefetched, so conversion and main memory cost
-// about a hundredth of the arithmetic. A panel's queries and scores stay in L1, and the block and
-// the other panels in L2. Each panel visits only the keys that the band lets it see.
+// Keys come in blocks of up to 128. A block is converted to float32 once, and then used by all the
+// tile's panels, so conversion costs about a hundredth of the arithmetic. A panel's scores stay in
+// L1, and the block and the panels in L2. Each panel visits only the keys that the band lets it
+// see. The next block is prefetched a key or so for each micro-kernel, since a burst is mostly
+// dropped.
 //
 // Where the processor can multiply pairs of bfloat16 (AVX-512 BF16), a pair takes a float's place
 // in the products of two inputs, at twice the rate and with exact products. Weights stay in
@@ -31,7 +32,9 @@
 
 #include <algorithm>
 #include <bit>
+#include <bitset>
 #include <cstring>
+#include <utility>
 
 #include "engine/base/util.h"
 #include "hwy/aligned_allocator.h"
@@ -42,7 +45,7 @@
 HWY_BEFORE_NAMESPACE();
 namespace ringfold::cpu::HWY_NAMESPACE {
 
-inline constexpr int64_t kBlockKeys = 64;
+inline constexpr int64_t kMostBlockKeys = 128;
 inline constexpr int kPanelVectors = 3;
 inline constexpr int64_t kPanelRows = kPanelVectors * kLanes;
 // The fallback takes the wide shape, so that every x86 machine tests both.
@@ -155,10 +158,10 @@ struct Panel {
 // Walks a tile's blocks and panels, and turns them into masked scores.
 class PanelKernel {
  protected:
-  // A kernel's own needs: floats for each key of the block, lines for each panel, and arrays of the
-  // size of the scores.
+  // A kernel's own needs: keys to a block, floats for each of those, lines for each panel, and
+  // arrays of the size of the scores.
   struct Room {
-    int64_t key_floats, panel_lines, score_arrays;
+    int64_t block_keys, key_floats, panel_lines, score_arrays;
   };
 
   static int64_t Pitch(int64_t size) { return RoundUp(size, kLineFloats); }
@@ -172,21 +175,20 @@ class PanelKernel {
         value_pitch_(Pitch(tile.value_dim)),
         // An odd number of cache lines, so that a column of the block spreads over all cache sets.
         block_pitch_(room.key_floats | kLineFloats),
-        staging_pitch_(std::max({head_pitch_, value_pitch_, kBlockKeys})),
+        staging_pitch_(std::max({head_pitch_, value_pitch_, room.block_keys})),
+        // The micro-kernel overruns the last key and the last value by less than kColumns.
+        score_floats_((room.block_keys + kColumns) * kPanelRows),
+        block_size_(room.block_keys),
         panel_floats_((Panel::kOwnLines + room.panel_lines) * kPanelRows) {
-    const int64_t block = kPaddedKeys * block_pitch_,
-                  scores = (1 + room.score_arrays) * kScoreFloats;
+    const int64_t block = (block_size_ + kColumns) * block_pitch_,
+                  scores = (1 + room.score_arrays) * score_floats_;
     const int64_t staging = kPanelRows * staging_pitch_;
     block_ = Scratch(block + scores + staging + panels_ * panel_floats_);
     addends_ = block_ + block;
-    scores_ = addends_ + kScoreFloats;
+    scores_ = addends_ + score_floats_;
     staging_ = addends_ + scores;
     panel_memory_ = staging_ + staging;
   }
-
-  // The micro-kernel overruns the last key and the last value by less than kColumns.
-  static constexpr int64_t kPaddedKeys = kBlockKeys + kColumns,
-                           kScoreFloats = kPaddedKeys * kPanelRows;
 
   Panel PanelAt(int64_t index) const {
     const Range rows{index * kPanelRows, std::min(rows_, (index + 1) * kPanelRows)};
@@ -228,7 +230,7 @@ class PanelKernel {
   }
 
   // Both write whole vectors, with zeros past the end. An *operand* is for Score: floats, or pairs.
-  void Widen(const std::byte* from, int64_t size, float* to) const {
+  HWY_INLINE void Widen(const std::byte* from, int64_t size, float* to) const {
     WithElement(tile_.dtype, [&]<typename T>(T*) HWY_ATTR {
       ForEachVector(size, [&](int64_t d, int64_t count) HWY_ATTR {
         hn::Store(LoadFloats(reinterpret_cast<const T*>(from) + d, count), kFloats, to + d);
@@ -258,18 +260,18 @@ class PanelKernel {
   template <typename Load, typename Visit, typename End>
   HWY_INLINE void ForEachBlock(Load load, Visit visit, End end) {
     const int64_t key_bytes = tile_.head_dim * (tile_.dtype == DType::kFloat32 ? 4 : 2);
-    for (int64_t first = 0; first < tile_.keys; first += kBlockKeys) {
+    for (int64_t first = 0; first < tile_.keys; first += block_size_) {
       if (!BeginBlock(BlockAt(first))) continue;
       for (int64_t j = 0; j < block_keys_.size(); ++j) {
         const std::byte* key = tile_.key_values + (first + j) * tile_.key_stride;
         load(key, key + key_bytes, block_ + j * block_pitch_);
       }
-      const Range next = BlockAt(first + kBlockKeys);
+      const Range next = BlockAt(first + block_size_);
       const Range seeing = tile_.band.QueriesSeeing({0, tile_.tokens}, block_keys_);
       const Range active{seeing.begin * tile_.heads / kPanelRows,
                          CeilDiv(seeing.end * tile_.heads, kPanelRows)};
       for (int64_t p = active.begin; p < active.end; ++p) {
-        Prefetch(next.Part(p - active.begin, active.size()));
+        ahead_ = next.Part(p - active.begin, active.size());
         const Panel panel = PanelAt(p);
         const Range keys = tile_.band.KeysSeen(panel.tokens, block_keys_);
         if (!keys.empty() && (tile_.mask.data == nullptr || LoadAddends(panel, keys)))
@@ -281,16 +283,18 @@ class PanelKernel {
 
   float* BlockRow(int64_t key) const { return block_ + (key - block_keys_.begin) * block_pitch_; }
 
-  // to[key][row] = factor * dot(panel's operand, key's operand), both of `size` elements.
-  template <int kVectors>
-  HWY_NOINLINE void Score(const float* rows, const float* keys, int64_t count, int64_t size,
-                          float factor, float* HWY_RESTRICT to) const {
+  // to[key][row] = finish(dot(panel's operand, key's operand), the row's vector), for operands of
+  // `size` elements. `finish` begins as `start`, may keep a state, and is returned.
+  template <int kVectors, typename Finish>
+  HWY_NOINLINE Finish Score(const float* rows, const float* keys, int64_t count, int64_t size,
+                            float* HWY_RESTRICT to, const Finish& start) {
+    Finish finish = start;
     const Strides strides{kVectors * kLanes, 1, block_pitch_};
-    const int64_t depth = DepthOf(size);
+    const int64_t depth = DepthOf(size), keys_ahead = CeilDiv(ahead_.size() * kColumns, count);
     for (int64_t j = 0; j < count; j += kColumns, to += kColumns * kVectors * kLanes) {
+      Prefetch(keys_ahead);
       const auto put = [&](int c, int v, Vector sum) HWY_ATTR {
-        hn::Store(hn::Mul(sum, hn::Set(kFloats, factor)), kFloats,
-                  to + (c * kVectors + v) * kLanes);
+        hn::Store(finish(sum, v), kFloats, to + (c * kVectors + v) * kLanes);
       };
       if (kCanMultiplyPairs && has_pairs_) {
         Multiply<kVectors, Product::kPairs>(rows, keys + j * strides.column_step, depth, strides,
@@ -300,6 +304,7 @@ class PanelKernel {
                                             put);
       }
     }
+    return Finish(finish);  // A copy, since what is returned lives in memory.
   }
 
   // to[d][row] = to[d][row] * decay[row] + the sum over the keys of weights[key][row] *
@@ -310,6 +315,9 @@ class PanelKernel {
                                float* HWY_RESTRICT to) const {
     const Strides strides{kVectors * kLanes, block_pitch_, 1};
     for (int64_t d = 0; d < size; d += kColumns, to += kColumns * kVectors * kLanes) {
+      HWY_UNROLL(24)
+      for (int i = 0; i < kColumns * kVectors * kLanes; i += kLineFloats)
+        __builtin_prefetch(to + i);
       Multiply<kVectors, kProduct>(
           weights, vectors + d, count, strides, [&](int c, int v, Vector sum) HWY_ATTR {
             float* at = to + (c * kVectors + v) * kLanes;
@@ -342,8 +350,8 @@ class PanelKernel {
     if (tile_.slopes != nullptr) ApplyAlibi(panel, keys);
     if (has_mask) ApplyAddends(panel, keys);
     if (on_edge) ApplyBand(panel, keys);
-    if (hidden_keys_ != 0) ApplyKeyMask(panel, keys);
-    return on_edge || has_mask || hidden_keys_ != 0;
+    if (hidden_keys_.any()) ApplyKeyMask(panel, keys);
+    return on_edge || has_mask || hidden_keys_.any();
   }
 
   // Dropout::Keeps for a vector of rows, as a factor: the boost, or 0.
@@ -368,7 +376,7 @@ class PanelKernel {
   const Tile& tile_;
   const bool has_pairs_;
   const int64_t rows_, panels_;
-  const int64_t head_pitch_, value_pitch_, block_pitch_, staging_pitch_;
+  const int64_t head_pitch_, value_pitch_, block_pitch_, staging_pitch_, score_floats_;
   float* block_ = nullptr;    // [key][block_pitch_]
   float* scores_ = nullptr;   // [key][row], for one panel. The kernel's other such arrays follow.
   float* staging_ = nullptr;  // [row][...], on the way into or out of a transpose.
@@ -383,26 +391,26 @@ class PanelKernel {
   }
 
   Range BlockAt(int64_t first) const {
-    return Intersect({0, tile_.keys}, {first, first + kBlockKeys});
+    return Intersect({0, tile_.keys}, {first, first + block_size_});
   }
 
   // Returns false if the key mask hides the whole block.
   bool BeginBlock(Range keys) {
     block_keys_ = keys;
-    hidden_keys_ = 0;
+    hidden_keys_.reset();
     for (int64_t j = 0; tile_.key_mask != nullptr && j < keys.size(); ++j) {
       const int64_t bit = tile_.first_key + keys.begin + j;
-      if ((tile_.key_mask[bit / 8] >> (bit % 8) & 1) == 0) hidden_keys_ |= uint64_t{1} << j;
+      hidden_keys_[j] = (tile_.key_mask[bit / 8] >> (bit % 8) & 1) == 0;
     }
-    return std::popcount(hidden_keys_) < keys.size();
+    return std::cmp_less(hidden_keys_.count(), keys.size());
   }
 
-  void Prefetch(Range keys) const {
+  HWY_INLINE void Prefetch(int64_t keys) {
     const int64_t bytes =
         (tile_.head_dim + tile_.value_dim) * (tile_.dtype == DType::kFloat32 ? 4 : 2);
-    for (int64_t j = keys.begin; j < keys.end; ++j) {
+    for (; keys > 0 && !ahead_.empty(); --keys, ++ahead_.begin) {
       for (int64_t i = 0; i < bytes; i += 64)
-        __builtin_prefetch(tile_.key_values + j * tile_.key_stride + i, 0, 2);
+        __builtin_prefetch(tile_.key_values + ahead_.begin * tile_.key_stride + i, 0, 2);
     }
   }
 
@@ -424,13 +432,13 @@ class PanelKernel {
   bool LoadAddends(const Panel& panel, Range keys) {
     const Tile::Mask& mask = tile_.mask;
     const auto decode = MaskDecoder(mask.dtype);
-    std::fill_n(staging_, panel.width * kBlockKeys, kMinusInfinity);
+    std::fill_n(staging_, panel.width * block_size_, kMinusInfinity);
     ForEachRow(panel, [&](int64_t lane, int64_t token, int64_t head) {
       decode(mask.data + token * mask.token_stride + head * mask.head_stride +
                  keys.begin * mask.key_stride,
-             mask.key_stride, keys.size(), staging_ + lane * kBlockKeys);
+             mask.key_stride, keys.size(), staging_ + lane * block_size_);
     });
-    Transpose(staging_, kBlockKeys, panel.width, RoundUp(keys.size(), 4), addends_, panel.width);
+    Transpose(staging_, block_size_, panel.width, RoundUp(keys.size(), 4), addends_, panel.width);
     for (int64_t i = 0; i < keys.size() * panel.width; i += kLanes) {
       if (!hn::AllTrue(kFloats,
                        hn::Eq(hn::Load(kFloats, addends_ + i), hn::Set(kFloats, kMinusInfinity))))
@@ -459,15 +467,16 @@ class PanelKernel {
 
   void ApplyKeyMask(const Panel& panel, Range keys) {
     for (int64_t key = keys.begin; key < keys.end; ++key) {
-      if ((hidden_keys_ >> (key - block_keys_.begin) & 1) == 0) continue;
+      if (!hidden_keys_[key - block_keys_.begin]) continue;
       std::fill_n(scores_ + (key - keys.begin) * panel.width, panel.width, kMinusInfinity);
     }
   }
 
-  const int64_t panel_floats_;
+  const int64_t block_size_, panel_floats_;
   float* addends_ = nullptr;  // [key][row], from the dense mask.
   float* panel_memory_ = nullptr;
-  uint64_t hidden_keys_ = 0;  // Bit j is set if the key mask hides the block's key j.
+  std::bitset<kMostBlockKeys> hidden_keys_;  // Those of the block that the key mask hides.
+  Range ahead_;  // Keys of the next block that this panel has yet to prefetch.
 };
 
 }  // namespace ringfold::cpu::HWY_NAMESPACE

@@ -10,6 +10,7 @@
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <numbers>
 #include <type_traits>
 
 #include "engine/base/tensor.h"
@@ -88,25 +89,42 @@ HWY_INLINE void ForEachVector(int64_t size, Visitor visit) {
   if (i < size) visit(i, size - i);
 }
 
-// exp(x) for x <= 0, within 3e-7 relative. It is exactly 1 at 0, and exactly 0 below -80, which
-// takes care of -inf and keeps slow subnormal numbers out of the sums. NaN stays NaN.
-HWY_INLINE Vector ExpOfNonPositive(Vector x) {
-  const Vector log2e = hn::Set(kFloats, 1.44269504f);
+// The polynomial with these coefficients, from the fifth power down, and a constant of 1.
+HWY_INLINE Vector Quintic(Vector x, const float (&terms)[5]) {
+  Vector sum = hn::Set(kFloats, terms[0]);
+  HWY_UNROLL(4)
+  for (int i = 1; i < 5; ++i) sum = hn::MulAdd(sum, x, hn::Set(kFloats, terms[i]));
+  return hn::MulAdd(sum, x, hn::Set(kFloats, 1.0f));
+}
+
+// exp(unit * x) for x <= 0 < unit, within 3e-7 relative but for the rounding of the exponent. It is
+// exactly 1 at 0, and exactly 0 below exp(-80), which takes care of -inf and keeps slow subnormal
+// numbers out of the sums. NaN stays NaN.
+HWY_INLINE Vector ExpOfNonPositive(Vector x, float unit = 1) {
+  const Vector to_base2 = hn::Set(kFloats, unit * std::numbers::log2e_v<float>);
+  const Vector least = hn::Set(kFloats, -80.0f / unit);
+#if HWY_TARGET <= HWY_AVX3
+  // At a head size of 64, each instruction here is nearly a hundredth of the kernel's time.
+  const Vector exponent = hn::Mul(x, to_base2);
+  const Vector fraction{_mm512_reduce_ps(exponent.raw, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC)};
+  // A minimax fit of 2^f on [0, 1].
+  const Vector mantissa = Quintic(
+      fraction, {1.87931862e-3f, 8.99099465e-3f, 5.58186769e-2f, 2.40159273e-1f, 6.93151712e-1f});
+  return {_mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x.raw, least.raw, _CMP_NLT_UQ), mantissa.raw,
+                                 exponent.raw)};
+#else
   // Adding 1.5 * 2^23 rounds to an integer n and leaves n + 127, the exponent of 2^n, in the low
   // bits.
   const Vector magic = hn::Set(kFloats, 12582912.0f + 127);
-  const Vector shifted = hn::MulAdd(x, log2e, magic);
-  const Vector fraction = hn::MulAdd(x, log2e, hn::Sub(magic, shifted));
+  const Vector shifted = hn::MulAdd(x, to_base2, magic);
+  const Vector fraction = hn::MulAdd(x, to_base2, hn::Sub(magic, shifted));
   const Vector power =
       hn::BitCast(kFloats, hn::ShiftLeft<23>(hn::BitCast(hn::RebindToSigned<Floats>(), shifted)));
   // A minimax fit of 2^f on [-0.5, 0.5].
-  Vector sum = hn::Set(kFloats, 1.32647273e-3f);
-  sum = hn::MulAdd(sum, fraction, hn::Set(kFloats, 9.67151299e-3f));
-  sum = hn::MulAdd(sum, fraction, hn::Set(kFloats, 5.55073358e-2f));
-  sum = hn::MulAdd(sum, fraction, hn::Set(kFloats, 2.40222424e-1f));
-  sum = hn::MulAdd(sum, fraction, hn::Set(kFloats, 6.93147004e-1f));
-  sum = hn::MulAdd(sum, fraction, hn::Set(kFloats, 1.0f));
-  return hn::IfThenZeroElse(hn::Lt(x, hn::Set(kFloats, -80.0f)), hn::Mul(sum, power));
+  const Vector mantissa = Quintic(
+      fraction, {1.32647273e-3f, 9.67151299e-3f, 5.55073358e-2f, 2.40222424e-1f, 6.93147004e-1f});
+  return hn::IfThenZeroElse(hn::Lt(x, least), hn::Mul(mantissa, power));
+#endif
 }
 
 HWY_INLINE Vector Softcap(Vector score, float softcap) {

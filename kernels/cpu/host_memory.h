@@ -1,0 +1,43 @@
+#ifndef RINGFOLD_KERNELS_CPU_HOST_MEMORY_H_
+#define RINGFOLD_KERNELS_CPU_HOST_MEMORY_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <thread>
+
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+
+namespace ringfold::cpu {
+
+// Memory for workspaces and pages, with any contents. Small blocks come from the heap. Large ones
+// are mapped, so that they come in huge pages and go back to the system. But a model's layers
+// repeat one request, and new pages cost more than a copy into them. So the last mapping is kept
+// for a moment, or until one of another size is wanted. Thread-safe.
+class HostMemory {
+ public:
+  // It must not outlive the HostMemory.
+  using Block = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
+
+  explicit HostMemory(absl::Duration keep_for = absl::Seconds(1));
+  ~HostMemory();
+
+  absl::StatusOr<Block> Allocate(int64_t bytes);
+
+ private:
+  std::span<std::byte> ExchangeSpare(std::span<std::byte> mapping);
+  void ReleaseSpares(absl::Duration keep_for);
+
+  absl::Mutex mutex_;
+  std::span<std::byte> spare_ ABSL_GUARDED_BY(mutex_);
+  double spare_since_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool closing_ ABSL_GUARDED_BY(mutex_) = false;
+  std::thread releaser_;
+};
+
+}  // namespace ringfold::cpu
+
+#endif  // RINGFOLD_KERNELS_CPU_HOST_MEMORY_H_

@@ -1,0 +1,38 @@
+#include "kernels/cpu/host_memory.h"
+
+#include <sys/mman.h>
+
+#include "absl/time/clock.h"
+#include "engine/base/util.h"
+#include "gtest/gtest.h"
+
+namespace ringfold::cpu {
+namespace {
+
+bool IsMapped(std::byte* address) { return msync(address, 1, MS_ASYNC) == 0; }
+
+TEST(HostMemoryTest, TheLastMappingServesOnlyOneOfItsSize) {
+  HostMemory memory(absl::InfiniteDuration());
+  *memory.Allocate(4 * kMiB).value() = std::byte{7};
+  {
+    const auto again = memory.Allocate(4 * kMiB).value(), other = memory.Allocate(4 * kMiB).value();
+    EXPECT_EQ(*again, std::byte{7});
+    EXPECT_EQ(*other, std::byte{0});
+  }
+  EXPECT_EQ(*memory.Allocate(2 * kMiB).value(), std::byte{0});
+  EXPECT_EQ(*memory.Allocate(4 * kMiB).value(), std::byte{0});
+}
+
+TEST(HostMemoryTest, AnUnwantedMappingGoesBackToTheSystem) {
+  HostMemory memory(absl::Milliseconds(10));
+  HostMemory::Block block = memory.Allocate(4 * kMiB).value();
+  std::byte* address = block.get();
+  ASSERT_TRUE(IsMapped(address));
+  block.reset();
+  for (const double end = Now() + 60; IsMapped(address) && Now() < end;)
+    absl::SleepFor(absl::Milliseconds(1));
+  EXPECT_FALSE(IsMapped(address));
+}
+
+}  // namespace
+}  // namespace ringfold::cpu
