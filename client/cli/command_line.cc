@@ -62,13 +62,14 @@ CLI::Validator Number(double above = -std::numeric_limits<double>::infinity()) {
           ""};
 }
 
-// CLI11 would wrap a negative number round.
-CLI::Validator Unsigned() {
-  return {[](const std::string& text) -> std::string {
+// CLI11 would wrap a negative number round, and take one with a leading zero for octal.
+CLI::Validator Whole(uint64_t least = 0, uint64_t most = std::numeric_limits<uint64_t>::max()) {
+  return {[least, most](std::string& text) -> std::string {
             uint64_t value = 0;
-            return absl::SimpleAtoi(text, &value)
-                       ? ""
-                       : Quote(text) + " is not a whole number from 0 to 2^64 - 1";
+            if (!absl::SimpleAtoi(text, &value) || value < least || value > most)
+              return absl::StrCat(Quote(text), " is not a whole number from ", least, " to ", most);
+            text = absl::StrCat(value);
+            return "";
           },
           ""};
 }
@@ -90,14 +91,14 @@ std::vector<Option*> AddDevice(App& app, DeviceFlags& flags) {
               ->type_name("A,B")
               ->delimiter(',')
               ->allow_extra_args(false)
-              ->check(CLI::Range(0, kMaxWorkers).description(""))
+              ->transform(Whole(0, kMaxWorkers))
               ->default_str(""),
           app.add_option("--kernel", flags.kernel,
                          "On GPUs: force our own attention kernel, or cuDNN's")
               ->check(OneOf({"auto", "ringfold", "cudnn"})),
           app.add_option("--threads", flags.threads,
                          "Compute threads of each CPU worker (default: the cores, shared out)")
-              ->check(CLI::Range(1, cpu::kMaxThreads))
+              ->transform(Whole(1, cpu::kMaxThreads))
               ->default_str("")};
 }
 
@@ -107,7 +108,7 @@ Option* AddFile(App& app, const std::string& name, std::string& path, const std:
 
 std::vector<Option*> AddWorkers(App& app, GroupFlags& flags, const std::string& help, int least) {
   Option* workers = app.add_option("--workers", flags.workers, help)
-                        ->check(CLI::Range(least, kMaxWorkers))
+                        ->transform(Whole(least, kMaxWorkers))
                         ->default_str("");
   std::vector<Option*> options = AddDevice(app, flags.device);
   options.push_back(workers);
@@ -167,8 +168,7 @@ void AddTls(App& app, AccessOptions& access) {
 void AddShards(App& app, ShardFlags& flags) {
   app.add_option("--shard-listen", flags.listen,
                  "Where workers take shards straight from clients: each at PORT plus its slot, or "
-                 "at a free one "
-                 "for 0; or off (default: off, unless the group is on loopback)")
+                 "at a free one for 0; or off (default: off, unless the group is on loopback)")
       ->type_name("HOST:PORT");
   app.add_option("--advertise", flags.advertise,
                  "The name or address at which clients reach this very host")
@@ -183,7 +183,7 @@ void AddTarget(App& app, TargetFlags& flags) {
                        ->type_name("HOST:PORT")
                        ->check(NotEmpty());
   app.add_option("--retries", flags.retries, "Further attempts while the server is unavailable")
-      ->check(CLI::Range(0, kMaxInt).description(""));
+      ->transform(Whole(0, kMaxInt));
   AddSeconds(app, "--timeout", flags.timeout, "Give up on a call after this long (default: never)");
   app.add_flag("--direct", flags.direct,
                "Stream tensors straight to the workers, if they can be reached")
@@ -217,7 +217,7 @@ void AddFormat(App& app, FormatFlags& flags) {
 void AddAttention(App& app, AttentionFlags& flags) {
   app.add_option("--ulysses-degree", flags.ulysses_degree,
                  "For hybrid: workers to a Ulysses team, a divisor of all the workers")
-      ->check(CLI::Range(1, kMaxWorkers).description(""))
+      ->transform(Whole(1, kMaxWorkers))
       ->default_str("");
   app.option_defaults()->group("Attention");
   app.add_flag("--causal", flags.causal, "A query sees no key ahead of it");
@@ -237,7 +237,7 @@ void AddAttention(App& app, AttentionFlags& flags) {
       ->check(Number());
   app.add_option("--seed", flags.seed, "Decides which weights are dropped")
       ->type_name("N")
-      ->check(Unsigned());
+      ->transform(Whole());
   AddFormat(app, flags.format);
 }
 
@@ -290,7 +290,7 @@ void Declare(App& app, ServeFlags& flags) {
   app.option_defaults()->group("Several hosts");
   app.add_option("--world-size", flags.world_size,
                  "Workers in all; those beyond --workers come from `ringfold worker`")
-      ->check(CLI::Range(1, kMaxWorkers));
+      ->transform(Whole(1, kMaxWorkers));
   app.add_option("--join-listen", flags.join_listen, "For those workers (default: 127.0.0.1:7466)")
       ->type_name("HOST:PORT");
   AddJoinSecret(app, flags.join_secret_file);
@@ -310,7 +310,7 @@ void Declare(App& app, ServeFlags& flags) {
   app.option_defaults()->group("Load and faults");
   AddSeconds(app, "--context-ttl", flags.context_ttl, "Drop a context that is idle for this long");
   app.add_option("--max-waiting", flags.max_waiting, "Requests that may wait for memory")
-      ->check(CLI::Range(0, 1 << 16));
+      ->transform(Whole(0, 1 << 16));
   AddSeconds(app, "--stall-timeout", flags.stall_timeout,
              "Drop a client that moves under 64 KiB in this long");
   app.add_option("--heartbeat-timeout", flags.heartbeat_timeout,
@@ -357,7 +357,8 @@ void Declare(App& app, RankFlags& flags) {
   AddTls(app, flags.access);
   app.add_flag("--local", flags.local);
   app.add_flag("--loopback-only", flags.loopback_only);
-  app.add_option("--slot", flags.slot)->check(CLI::Range(0, kMaxWorkers));
+  app.add_flag("--no-reservation", flags.no_reservation);
+  app.add_option("--slot", flags.slot)->transform(Whole(0, kMaxWorkers));
   app.add_option("--memory-limit", flags.memory_limit)->transform(Count(1))->required();
   AddDevice(app, flags.device);
   AddLog(app, flags.log);
@@ -372,8 +373,8 @@ void Declare(App& app, AttendFlags& flags) {
   app.description("Compute attention over the tensors in a file");
   app.footer(
       "The file holds q, k and v and, if wanted, cu_seqlens_q, cu_seqlens_k, position_ids, "
-      "kv_valid_length, "
-      "key_mask, attn_mask, alibi_slopes and sinks.\n\nExample:\n  ringfold attend in.safetensors "
+      "kv_valid_length, key_mask, attn_mask, alibi_slopes and sinks.\n\nExample:\n  ringfold "
+      "attend in.safetensors "
       "-o out.safetensors --causal");
   app.add_option("input", flags.input, "A safetensors file")->required();
   AddOutput(app, flags.output);
@@ -411,6 +412,7 @@ void Declare(App& app, MergeFlags& flags) {
       ->transform(Count(0));
   AddFormat(app, flags.format);
   AddTarget(app, flags.target);
+  app.get_option("--direct")->group("");  // Hidden, but kept so that its refusal can say why.
 }
 
 void Declare(App& app, StatusFlags& flags) {
@@ -449,7 +451,7 @@ void Declare(App& app, BenchFlags& flags) {
       ->default_str("all");
   app.add_flag("--backward", flags.backward, "Time the backward pass");
   app.add_option("--repeats", flags.repeats, "Timed calls of each; the median is shown")
-      ->check(CLI::Range(1, 1 << 20).description(""));
+      ->transform(Whole(1, 1 << 20));
   app.add_flag("--json", flags.json, "Print JSON");
   AddShape(app, flags.shape);
   AddAttention(app, flags.attention);

@@ -112,6 +112,7 @@ struct RankFlags {
   AccessOptions access;
   ShardFlags shards;
   bool local = false, loopback_only = false;
+  bool no_reservation = false;  // Take a GPU's memory as it is needed, and not all at the start.
   int slot = 0;
   int64_t memory_limit = 0;
   DeviceFlags device;

@@ -35,8 +35,9 @@ absl::Status TryCudnn(const cuda::Gpu& gpu, bool forced, Transport& transport,
   if (!status.ok()) return absl::InternalError(status.message());
 
   options.vendor = trial.vendor;
-  options.vendor.on_refusal = [](const absl::Status& reason) {
-    Log(LogLevel::kDebug, "cuDNN refused a block", {{"reason", reason.message()}});
+  options.vendor.on_refusal = [forced](const absl::Status& reason) {
+    Log(forced ? LogLevel::kWarning : LogLevel::kDebug, "cuDNN refused a block",
+        {{"reason", reason.message()}});
   };
   return absl::OkStatus();
 }
@@ -47,7 +48,10 @@ absl::StatusOr<std::unique_ptr<Backend>> CreateOnceMemoryIsFree(
   for (const absl::Time deadline = absl::Now() + absl::Seconds(5);;
        absl::SleepFor(absl::Milliseconds(100))) {
     auto backend = cuda::CreateBackend(gpu, options);
-    if (!absl::IsResourceExhausted(backend.status()) || absl::Now() > deadline) return backend;
+    if (!absl::IsResourceExhausted(backend.status())) return backend;
+    if (absl::Now() > deadline)
+      return absl::ResourceExhaustedError(
+          absl::StrCat(backend.status().message(), "; lower --memory-limit, or use --backend cpu"));
   }
 }
 
@@ -120,7 +124,7 @@ absl::StatusOr<TestedDevice> PrepareGpu(const RankFlags& flags) {
   RETURN_IF_ERROR(reference::CheckKernels(*tested, *unconnected, /*weights_are_rounded=*/true));
   Log(LogLevel::kInfo, "kernels passed the self-test", {{"device", tested->Describe()}});
 
-  options.reserved_bytes = flags.memory_limit;
+  options.reserved_bytes = flags.no_reservation ? 0 : flags.memory_limit;
   const auto open = [=](int rank) -> absl::StatusOr<Device> {
     ASSIGN_OR_RETURN(auto transport, cuda::CreateNcclTransport(nccl, gpu, {.is_root = rank == 0}));
     ASSIGN_OR_RETURN(auto backend, CreateOnceMemoryIsFree(gpu, options));

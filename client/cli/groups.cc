@@ -92,6 +92,7 @@ absl::StatusOr<Target> OpenTarget(const TargetFlags& flags, bool needs_rates,
   ASSIGN_OR_RETURN(ServerOptions options, ToServerOptions(flags.group, log));
   options.listen = "127.0.0.1:0";
   options.measure_hardware &= needs_rates;
+  options.worker_arguments.emplace_back("--no-reservation");  // The GPU may well be in use.
   ASSIGN_OR_RETURN(std::unique_ptr<Server> server,
                    Server::Start(options, [] { return absl::OkStatus(); }));
   const Client client(server->address());

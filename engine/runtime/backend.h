@@ -27,6 +27,8 @@ class Workspace {
   // Copy between host memory, where the pieces lie end to end, and the workspace. Both block.
   virtual absl::Status Upload(std::span<const Piece> pieces, const std::byte* host) = 0;
   virtual absl::Status Download(std::span<const Piece> pieces, std::byte* host) = 0;
+  // Whether each of those waits for a device, so that fragments are worth gathering first.
+  virtual bool is_remote() const { return false; }
 
   // Queue one of the schedule's steps on the compute lane.
   virtual void Launch(const Reset& reset) = 0;

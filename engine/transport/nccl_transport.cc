@@ -144,6 +144,7 @@ class NcclTransport final : public Transport {
       if (Now() > deadline)
         Break(
             absl::UnavailableError(absl::StrCat("NCCL failed ", doing, " within ", seconds, " s")));
+      ++activity_;  // A pair's first exchange connects it, which can take long.
       mutex_.AwaitWithTimeout(absl::Condition(this, &NcclTransport::IsBroken),
                               absl::Microseconds(50));
     }

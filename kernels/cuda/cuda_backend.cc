@@ -43,6 +43,7 @@ class CudaWorkspace final : public Workspace {
   absl::Status Download(std::span<const Piece> pieces, std::byte* host) override {
     return runtime_.memory->Download(pieces, Memory::AddressOf(data_), host);
   }
+  bool is_remote() const override { return true; }
 
   void Launch(const Reset& reset) override { Queue(&reset); }
   void Launch(const Copy& copy) override { Queue(&copy); }

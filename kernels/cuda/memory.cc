@@ -93,16 +93,17 @@ absl::StatusOr<Memory::Allocation> Memory::Allocate(int64_t bytes) {
                            pool_, stream_->handle());
     return absl::OkStatus();
   });
-  RETURN_IF_ERROR(stream_->Finish());  // From then on, any stream may use it.
-  if (!status.ok())
-    return absl::Status(status.code(),
-                        absl::StrCat("cannot allocate ", FormatBytes(bytes), " on GPU ",
-                                     gpu_.index(), ": ", status.message()));
-  return Allocation(reinterpret_cast<std::byte*>(address), [this, address](std::byte*) {
-    stream_->Launch([this, address] {
-      return RINGFOLD_CUDA(gpu_, cuMemFreeAsync, address, stream_->handle());
-    });
+  const absl::Status finished = stream_->Finish();  // From then on, any stream may use it.
+  // Not through Launch: a stream that has failed skips its work, and the pool would never be freed.
+  Allocation allocation(reinterpret_cast<std::byte*>(address), [this, address](std::byte*) {
+    gpu_.MakeCurrent().IgnoreError();
+    gpu_.api().cuMemFreeAsync(address, stream_->handle());
   });
+  RETURN_IF_ERROR(finished);
+  if (status.ok()) return allocation;
+  return absl::Status(status.code(),
+                      absl::StrCat("cannot allocate ", FormatBytes(bytes), " on GPU ", gpu_.index(),
+                                   ": ", status.message()));
 }
 
 absl::Status Memory::Copy(std::span<const std::byte> from, Address to) {

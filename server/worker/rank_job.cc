@@ -26,6 +26,11 @@ std::string Name(const IndexSet& tokens, const IndexSet& all) {
                       runs.size() > kMostNamed ? " and more" : "");
 }
 
+absl::Cord GatheredFor(const Workspace& workspace, absl::Cord bytes) {
+  if (workspace.is_remote()) bytes.Flatten();
+  return bytes;
+}
+
 const Port* PortOf(std::span<const Port> ports, int64_t tensor) {
   const auto port = std::ranges::find(ports, tensor, &Port::tensor);
   return port == ports.end() ? nullptr : &*port;
@@ -78,7 +83,8 @@ absl::Status RankJob::Require(Phase phase) const {
 absl::Status RankJob::Write(int input, const absl::Cord& bytes) {
   const absl::MutexLock lock(mutex_);
   RETURN_IF_ERROR(Require(Phase::kLoading));
-  for (const std::string_view flat : bytes.Chunks())
+  const absl::Cord gathered = GatheredFor(execution_->workspace(), bytes);
+  for (const std::string_view flat : gathered.Chunks())
     RETURN_IF_ERROR(execution_->Write(input, std::as_bytes(std::span(flat))));
   return absl::OkStatus();
 }
@@ -158,7 +164,8 @@ absl::Status RankJob::PutLocked(std::string_view tensor, int64_t first_token,
   PieceCutter cutter;
   const std::vector<Piece> runs = holding->PiecesOf(tokens);
   auto run = runs.begin();
-  for (const std::string_view flat : bytes.Chunks()) {
+  const absl::Cord gathered = GatheredFor(execution_->workspace(), bytes);
+  for (const std::string_view flat : gathered.Chunks()) {
     std::vector<Piece> pieces;
     for (int64_t left = std::ssize(flat); left > 0; left -= pieces.back().bytes()) {
       if (cutter.empty()) cutter = PieceCutter(*run++);

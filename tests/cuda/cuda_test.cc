@@ -115,7 +115,7 @@ TEST_F(CudaTest, KernelsAtRaggedEdgesAndOnTheLargestHeads) {
   }
 }
 
-TEST_F(CudaTest, KernelsReachOffsetsPast4GiB) {
+TEST_F(CudaTest, PatchesMayBeginPast4GiB) {
   // Only the last keys are seen, so the rest of the buffer is never touched, or even backed by
   // memory.
   constexpr int64_t kKeys = (int64_t{1} << 24) + 100, kSeen = 70;
@@ -271,6 +271,16 @@ TEST_F(CudaTest, ALackOfMemoryIsNotForGood) {
   EXPECT_EQ(backend->Reserve(problem, schedule, {}).status().code(),
             absl::StatusCode::kResourceExhausted);
   EXPECT_EQ(backend->Reserve(problem, schedule, {}).status(), absl::OkStatus());
+}
+
+TEST_F(CudaTest, MemoryIsFreedAfterAFailure) {
+  {
+    const auto backend = CreateBackend(OpenGpu(0), {}).value();
+    const auto page = backend->NewPage(64, {}).value();
+    backend->stream(kComputeLane).Fail(absl::UnavailableError("a peer died"));
+    EXPECT_FALSE(backend->NewPage(64, {}).ok());
+  }
+  EXPECT_EQ(fake::LiveObjects(), 0);
 }
 
 TEST_F(CudaTest, AnAbsentPeerEndsInADeadlineOrAnAbort) {

@@ -59,7 +59,8 @@ def execute(*command: object) -> str:
         text=True,
         timeout=seconds_left(),
     )
-    if done.returncode != 0:
+    # Our own kernel steps in for a refusal, and must not pass for cuDNN.
+    if done.returncode != 0 or "cuDNN refused" in done.stderr:
         raise RuntimeError(done.stdout[-2000:] + done.stderr[-2000:])
     return done.stdout
 

@@ -49,7 +49,7 @@ class RowMerge {
                                         sizeof(float));
       if (!IsInfinite(lse))
         visit(partial.out + row * params_.dim * BytesOf(partial.dtype), partial.dtype,
-              lse * partial.lse_unit);
+              RoundedProduct(lse, partial.lse_unit));
     }
   }
 
