@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from itertools import count
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -19,13 +20,16 @@ SPEC = {"kv_heads": KV_HEADS, "head_dim": DIM, "dtype": "bfloat16"}
 def _decode_row(client: Any, tokens: int) -> list[object]:
     import torch
 
-    repeats = 41
+    turns, run = 41, 5
     torch.manual_seed(0)
     q = torch.randn(1, HEADS, DIM).bfloat16()
     # PyTorch's cache is preallocated, in its own axis order.
-    k, v = (torch.randn(KV_HEADS, tokens + repeats, DIM, dtype=torch.bfloat16) for _ in "kv")
+    k, v = (
+        torch.randn(KV_HEADS, tokens + turns * (1 + run), DIM, dtype=torch.bfloat16) for _ in "kv"
+    )
     new_k, new_v = torch.randn(2, 1, KV_HEADS, DIM).bfloat16()
     results: dict[str, Any] = {}
+    ends = count(tokens + 1)
 
     with client.context(**SPEC) as context:
         context.append(*(x[:, :tokens].transpose(0, 1) for x in (k, v)))
@@ -34,13 +38,17 @@ def _decode_row(client: Any, tokens: int) -> list[object]:
             results["ours"] = context.extend(q, new_k, new_v)
 
         def theirs() -> None:
-            end = context.length
+            end = next(ends)
             k[:, end - 1], v[:, end - 1] = new_k[0], new_v[0]
             folded = q.view(1, KV_HEADS, -1, DIM)
             attend = torch.nn.functional.scaled_dot_product_attention
             results["theirs"] = attend(folded, k[None, :, :end], v[None, :, :end])
 
-        service, in_process = in_turns(repeats, ours, theirs)
+        alternating = in_turns(turns, ours, theirs)
+        # PyTorch's threads spin for some milliseconds after a call, on the workers' cores. So each
+        # turn is a run of steps, as in decoding, and stands for its median.
+        steps = np.array(in_turns(turns, *[ours] * run, *[theirs] * run))
+        service, in_process = np.median(steps.reshape(2, run, turns), axis=1).tolist()
 
     def array(x: Any) -> reference.Array:
         return np.asarray(x.view(torch.int16).numpy().view(reference.DTYPES["bfloat16"]))
@@ -50,7 +58,8 @@ def _decode_row(client: Any, tokens: int) -> list[object]:
     want.check(array(out), lse.numpy().T)
     want.check(array(results["theirs"]).reshape(out.shape), want.lse, weights_are_rounded=True)
     times = [f"{1e3 * median(x):.2f} ms" for x in (service, in_process)]
-    return [tokens, *times, f"{median_ratio(in_process, service):.2f}"]
+    ratios = median_ratio(in_process, service), median_ratio(alternating[1], alternating[0])
+    return [tokens, *times, *(f"{x:.2f}" for x in ratios)]
 
 
 def decode(folder: Path) -> None:
@@ -63,6 +72,7 @@ def decode(folder: Path) -> None:
     torch.set_num_threads(2)
     with serve(2, "--threads=1", "--backend=cpu") as server, ringfold.Client(server.address) as to:
         header = ["resident tokens", "Ringfold", f"PyTorch {torch.__version__}", "times as fast"]
+        header.append("alternating step by step")
         table(header, (_decode_row(to, tokens) for tokens in (16, 4096, 65536)))
 
 

@@ -1,6 +1,8 @@
 // Times the attention kernel on one thread, in turns with a loop of nothing but multiply-adds.
 // Prints one JSON object for each shape.
 
+#include <sched.h>
+
 #include <algorithm>
 #include <cstdio>
 #include <vector>
@@ -23,7 +25,7 @@ double Median(std::vector<double> values) {
 }
 
 void Measure(DType dtype, int64_t dim) {
-  constexpr int kRepeats = 9;
+  constexpr int kRepeats = 31;
   test::LocalGroup group(test::MakeLocalTransports(1), [](int) { return cpu::CreateBackend(1); });
   const reference::Case c =
       reference::MakeCase({.queries = 6144, .head_dim = dim, .dtype = dtype}, {.causal = true});
@@ -46,6 +48,10 @@ void Measure(DType dtype, int64_t dim) {
 
 int main() {
   using ringfold::DType;
+  // The kernel has a thread of its own, and must run on the core whose peak is measured.
+  cpu_set_t core = {};
+  CPU_SET(sched_getcpu(), &core);
+  CHECK_EQ(sched_setaffinity(0, sizeof(core), &core), 0);
   for (const DType dtype : {DType::kFloat32, DType::kBFloat16, DType::kFloat16}) {
     for (const int64_t dim : {64, 128}) ringfold::Measure(dtype, dim);
   }

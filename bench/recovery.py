@@ -8,6 +8,9 @@ from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 
+import numpy as np
+from safetensors.numpy import save_file
+
 from bench.measure import table
 from tests.support.hosts import NoPrivilegeError, two_hosts
 from tests.support.service import PROGRAM, Server, Started, serve, start, wait_for
@@ -39,9 +42,15 @@ def lose_worker(server: Server, fault: signal.Signals) -> tuple[float, float]:
     return reported, seconds_until(lambda: succeeds(PROGRAM, *SHORT, target))
 
 
-def abandon(server: Server, has_deadline: bool) -> tuple[float, float]:
+def long_backward(folder: Path) -> list[str]:
+    tensors = dict.fromkeys(["q", "k", "v", "out", "dout"], np.zeros((1, 2**19, 1, 16), "float16"))
+    save_file(tensors | {"lse": np.zeros((1, 1, 2**19), "float32")}, folder / "in")
+    return ["backward", str(folder / "in"), "-o", os.devnull, "--strategy=zigzag"]
+
+
+def abandon(server: Server, command: list[str], has_deadline: bool = False) -> tuple[float, float]:
     with start(
-        PROGRAM, *LONG, f"--server={server.address}", *["--timeout=2"] * has_deadline
+        PROGRAM, *command, f"--server={server.address}", *["--timeout=2"] * has_deadline
     ) as call:
         call.process.wait() if has_deadline else time.sleep(2)
         call.process.kill()
@@ -74,7 +83,7 @@ def partition() -> tuple[float, float]:
             return reported, seconds_until(lambda: succeeds(*on_a, *SHORT, target))
 
 
-def recovery(_: Path) -> None:
+def recovery(folder: Path) -> None:
     """A fault during a long call on 2 workers; the median (and worst) of 3. Targets: a killed
     worker is reported in 3 s, and a frozen or cut-off one in 15 s; the group serves 10 s later; a
     call that is given up frees it in 1 s."""
@@ -91,8 +100,9 @@ def recovery(_: Path) -> None:
             "a worker is killed": lambda: lose_worker(server, signal.SIGKILL),
             "a worker is frozen": lambda: lose_worker(server, signal.SIGSTOP),
             "a host is cut off, and then plugged in": partition,
-            "the client goes away": lambda: abandon(server, False),
-            "the deadline passes": lambda: abandon(server, True),
+            "the client goes away": lambda: abandon(server, LONG),
+            "the same, in a backward pass": lambda: abandon(server, long_backward(folder)),
+            "the deadline passes": lambda: abandon(server, LONG, has_deadline=True),
         }
         header = ["fault", "the call fails after", "the group is free after a further"]
         table(header, (row(*fault) for fault in faults.items()))

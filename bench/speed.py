@@ -1,5 +1,6 @@
 """Benchmarks of the plain routed call, and of the kernel under it."""
 
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -84,26 +85,34 @@ def call(server: Server, *flags: str) -> Any:
 
 def scaling(_: Path) -> None:
     """Causal, 32K tokens, 4 heads of 128, bfloat16: whole calls on 2 workers of 1 thread against 1.
-    Target: 95% parallel efficiency."""
-    with serve(1, *ONE_THREAD) as one, serve(2, *ONE_THREAD) as two:
+    Target: 95% parallel efficiency. The last column is the machine's own limit: the efficiency of
+    two separate servers that each take half of the heads at once, and exchange nothing."""
+    with (
+        serve(1, *ONE_THREAD) as one,
+        serve(1, *ONE_THREAD) as other,
+        serve(2, *ONE_THREAD) as two,
+        ThreadPoolExecutor(2) as pool,
+    ):
 
         def measure(strategy: str) -> list[object]:
-            flags = ["--tokens=32K", f"--strategies={strategy}", "--repeats=1"]
+            def seconds(server: Server, heads: int = 4) -> Any:
+                flags = ["--tokens=32K", f"--heads={heads}", f"--strategies={strategy}"]
+                return call(server, *flags, "--repeats=2")["seconds"][1]  # As a model's next layer.
+
             turns = [
-                [call(group, *flags)["median_seconds"] for group in (one, two)] for _ in range(5)
+                [seconds(one), seconds(two), max(pool.map(seconds, (one, other), (2, 2)))]
+                for _ in range(9)
             ]
-            alone, together = zip(*turns, strict=True)
-            efficiency = median_ratio(alone, together) / 2
+            alone, together, apart = zip(*turns, strict=True)
+            times = (f"{median(x):.2f} s" for x in (alone, together))
             return [
                 strategy,
-                f"{median(alone):.2f} s",
-                f"{median(together):.2f} s",
-                f"{efficiency:.0%}",
+                *times,
+                *(f"{median_ratio(alone, x) / 2:.1%}" for x in (together, apart)),
             ]
 
-        table(
-            ["strategy", "1 worker", "2 workers", "efficiency"], map(measure, ["zigzag", "ulysses"])
-        )
+        header = ["strategy", "1 worker", "2 workers", "efficiency", "of two separate servers"]
+        table(header, map(measure, ["zigzag", "ulysses"]))
 
 
 def latency(_: Path) -> None:
