@@ -1,5 +1,6 @@
 #include "client/client.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "client/dialogue.h"
@@ -10,6 +11,9 @@ namespace {
 
 using Stub = v1::AttentionService::Stub;
 
+// Well before the server ends an idle stream.
+constexpr absl::Duration kLongestIdle = absl::Seconds(5);
+
 template <typename Request, typename Response, typename Options>
 absl::StatusOr<v1::Summary> CallStream(
     const Connection& connection,
@@ -19,14 +23,19 @@ absl::StatusOr<v1::Summary> CallStream(
     const CallOptions& call) {
   Request request;
   *request.mutable_header()->mutable_options() = options;
-  Stub stub(connection.channel());
+  const auto start = [&](grpc::ClientContext* context) {
+    return (Stub(connection.channel()).*method)(context);
+  };
   return Dialogue<Request, Response>(connection, std::move(request), inputs, results, call)
-      .Run([&](std::unique_ptr<grpc::ClientContext> context) {
-        context->set_initial_metadata_corked(true);  // It goes with the header.
-        auto stream = (stub.*method)(context.get());
-        return std::make_shared<OpenStream<Request, Response>>(std::move(context),
-                                                               std::move(stream));
-      });
+      .Run(start, kLongestIdle);
+}
+
+// A larger request gains nothing from an open stream, and a call of its own can go to any replica.
+bool IsSmall(const std::vector<TensorSource>& inputs) {
+  int64_t room = kChunkBytes;
+  for (const TensorSource& input : inputs)
+    room -= std::clamp<int64_t>(input.bytes, 0, kChunkBytes + 1);
+  return room >= 0;
 }
 
 absl::StatusOr<Result> ToResult(absl::StatusOr<v1::Summary> summary, MemorySink& sink) {
@@ -57,6 +66,8 @@ absl::StatusOr<Result> Client::Merge(const std::vector<TensorSource>& inputs,
 absl::StatusOr<v1::Summary> Client::Attend(const std::vector<TensorSource>& inputs,
                                            const v1::AttendOptions& options, TensorSink& results,
                                            const CallOptions& call) const {
+  if (!call.direct && IsSmall(inputs))
+    return CallStream(*connection_, &Stub::AttendMany, inputs, options, results, call);
   return CallStream(*connection_, &Stub::AttendStream, inputs, options, results, call);
 }
 

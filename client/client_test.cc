@@ -17,15 +17,19 @@
 namespace ringfold {
 namespace {
 
+// A producer that names its tokens never falls back to the routed path.
+DirectOptions OnlyDirect() { return {.queries = IndexSet({0, kMaxTokens})}; }
+
 class ClientTest : public testing::Test {
  protected:
-  void SetUp() override {
-    // NOLINTNEXTLINE(bugprone-command-processor): the command is fixed.
-    output_ = popen(
-        "echo $$; exec ./ringfold serve --workers 2 --backend cpu --hardware cpu --listen "
-        "127.0.0.1:0 "
-        "--metrics-listen 127.0.0.1:0 --shared-memory \"$TEST_TMPDIR\"",
-        "r");
+  void SetUp() override { Start("127.0.0.1:0"); }
+
+  void Start(const std::string& address) {
+    const std::string command =
+        "echo $$; exec ./ringfold serve --workers 2 --backend cpu --hardware cpu "
+        "--metrics-listen 127.0.0.1:0 --shared-memory \"$TEST_TMPDIR\" --listen " +
+        address;
+    output_ = popen(command.c_str(), "r");  // NOLINT(bugprone-command-processor)
     pid_ = std::stoi(ReadLine());
     const std::vector<std::string> words = absl::StrSplit(ReadLine(), absl::ByAnyChar(" ="));
     ASSERT_GE(words.size(), 3);
@@ -109,9 +113,27 @@ TEST_F(ClientTest, AllThreePathsGiveTheSameBitsForwardAndBackward) {
           memory->View(array.info, std::exchange(offset, offset + array.info.bytes())));
     }
     const auto routed = run(Views(c), {});
-    EXPECT_TRUE(run(Views(c), {.direct = DirectOptions()}) == routed) << seed;
+    EXPECT_TRUE(run(Views(c), {.direct = OnlyDirect()}) == routed) << seed;
     EXPECT_TRUE(run(shared, {.shared_results = results.get()}) == routed) << seed;
   }
+}
+
+TEST_F(ClientTest, SmallRequestsShareAStreamThatSurvivesErrorsAndARestart) {
+  const Client client(address_);
+  const auto attend = [&](uint64_t seed) {
+    const reference::Case c = reference::MakeCase(
+        {.queries = 9 + 30 * (static_cast<int64_t>(seed) % 2), .heads = 2}, {}, seed);
+    const absl::StatusOr<Result> result = client.Attend(Views(c), {}, {.retries = 0});
+    return result.ok() ? Judge(c, *result) : result.status().ToString();
+  };
+  for (const uint64_t seed : {1, 2, 3, 4}) EXPECT_EQ(attend(seed), "");
+  EXPECT_EQ(client.Attend({}, {}).status().code(), absl::StatusCode::kInvalidArgument);
+  EXPECT_EQ(attend(5), "");
+
+  TearDown();
+  Start(address_);
+  ASSERT_EQ(client.GetStatus().status(), absl::OkStatus());  // It has connected again.
+  EXPECT_EQ(attend(6), "");
 }
 
 TEST_F(ClientTest, ProducersShareARequestAndMistakesAreNamed) {
@@ -164,7 +186,7 @@ TEST_F(ClientTest, AContextAndItsForkGoTheirOwnWays) {
   spec.set_page_tokens(8);
   const Client client(address_);
   Context parent = client.CreateContext(spec).value();
-  ASSERT_EQ(parent.Append(keys({0, kLength}), {.direct = DirectOptions()}), absl::OkStatus());
+  ASSERT_EQ(parent.Append(keys({0, kLength}), {.direct = OnlyDirect()}), absl::OkStatus());
   Context fork = parent.Fork(kPrefix).value(), stale = fork;
 
   ASSERT_EQ(fork.Append(keys({0, 9})), absl::OkStatus());

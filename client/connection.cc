@@ -44,19 +44,6 @@ std::shared_ptr<const Connection> Connection::To(const std::string& address) con
   return other = std::make_shared<Connection>(whole, options, kPatienceSeconds);
 }
 
-std::shared_ptr<void> Connection::TakeIdleStream() const {
-  const absl::MutexLock lock(mutex_);
-  if (idle_streams_.empty()) return nullptr;
-  std::shared_ptr<void> stream = std::move(idle_streams_.back());
-  idle_streams_.pop_back();
-  return stream;
-}
-
-void Connection::KeepIdleStream(std::shared_ptr<void> stream) const {
-  const absl::MutexLock lock(mutex_);
-  idle_streams_.push_back(std::move(stream));
-}
-
 absl::Status Connection::Call(
     const CallOptions& call,
     absl::FunctionRef<absl::Status(std::unique_ptr<grpc::ClientContext>)> attempt) const {

@@ -4,6 +4,8 @@
 #include <map>
 #include <memory>
 #include <string>
+#include <typeindex>
+#include <utility>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
@@ -29,9 +31,21 @@ class Connection : public std::enable_shared_from_this<Connection> {
   // To a replica or a worker that the server has named, with this one's credentials and TLS name.
   std::shared_ptr<const Connection> To(const std::string& address) const;
 
-  // Keeps open streams for later steps.
-  std::shared_ptr<void> TakeIdleStream() const;
-  void KeepIdleStream(std::shared_ptr<void> stream) const;
+  // Keeps open streams, by their type, for later requests. TakeIdle gives the latest, or null.
+  template <typename Stream>
+  std::shared_ptr<Stream> TakeIdle() const {
+    const absl::MutexLock lock(mutex_);
+    std::vector<std::shared_ptr<void>>& idle = idle_streams_[typeid(Stream)];
+    if (idle.empty()) return nullptr;
+    auto stream = std::static_pointer_cast<Stream>(std::move(idle.back()));
+    idle.pop_back();
+    return stream;
+  }
+  template <typename Stream>
+  void KeepIdle(std::shared_ptr<Stream> stream) const {
+    const absl::MutexLock lock(mutex_);
+    idle_streams_[typeid(Stream)].push_back(std::move(stream));
+  }
 
  private:
   const std::string address_;
@@ -40,7 +54,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   mutable absl::Mutex mutex_;
   mutable std::map<std::string, std::shared_ptr<const Connection>> others_ ABSL_GUARDED_BY(mutex_);
-  mutable std::vector<std::shared_ptr<void>> idle_streams_ ABSL_GUARDED_BY(mutex_);
+  mutable std::map<std::type_index, std::vector<std::shared_ptr<void>>> idle_streams_
+      ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace ringfold

@@ -3,7 +3,6 @@
 #include <utility>
 
 #include "absl/random/random.h"
-#include "absl/strings/match.h"
 #include "client/client.h"
 #include "client/dialogue.h"
 #include "ringfold/v1/context.grpc.pb.h"
@@ -12,7 +11,6 @@ namespace ringfold {
 namespace {
 
 using Stub = v1::ContextService::Stub;
-using Steps = OpenStream<v1::StepRequest, v1::StepResponse>;
 
 // Well before the server ends an idle stream, which would cost a retry.
 constexpr absl::Duration kLongestIdle = absl::Seconds(60);
@@ -29,12 +27,10 @@ absl::StatusOr<Response> Ask(const Connection& connection,
   return response;
 }
 
-// Of the input with one of two names, or 0.
-int64_t TokensOf(const std::vector<TensorSource>& inputs, std::string_view name,
-                 std::string_view other_name) {
+// Of the input with that role, or 0.
+int64_t TokensOf(const std::vector<TensorSource>& inputs, Role role) {
   for (const TensorSource& input : inputs) {
-    if (absl::EqualsIgnoreCase(input.info.name, name) ||
-        absl::EqualsIgnoreCase(input.info.name, other_name))
+    if (RoleNamed(input.info.name) == role)
       return input.info.shape.empty() ? 0 : input.info.shape[0];
   }
   return 0;
@@ -61,13 +57,13 @@ Context::Context(const std::shared_ptr<const Connection>& via, v1::ContextInfo i
     : connection_(via->To(info.replica_address())), info_(std::move(info)) {}
 
 absl::Status Context::Append(const std::vector<TensorSource>& inputs, const CallOptions& call) {
-  const Part part{this, TokensOf(inputs, "k", "key")};
+  const Part part{this, TokensOf(inputs, kK)};
   return Step({&part, 1}, inputs, {}, call).status();
 }
 
 absl::StatusOr<Result> Context::Attend(const std::vector<TensorSource>& inputs,
                                        const v1::AttendOptions& options, const CallOptions& call) {
-  const Part part{this, TokensOf(inputs, "k", "key"), TokensOf(inputs, "q", "query")};
+  const Part part{this, TokensOf(inputs, kK), TokensOf(inputs, kQ)};
   return Step({&part, 1}, inputs, options, call);
 }
 
@@ -96,23 +92,14 @@ absl::StatusOr<Result> Context::Step(std::span<const Part> parts,
     step.set_queries(part.queries);
   }
 
-  // A deadline is for a whole stream, so a step with one has a stream to itself.
   const Connection& connection = *parts.front().context->connection_;
-  const bool reuses = call.timeout == absl::InfiniteDuration();
   MemorySink sink;
-  const auto open = [&](std::unique_ptr<grpc::ClientContext> context) {
-    auto idle = std::static_pointer_cast<Steps>(reuses ? connection.TakeIdleStream() : nullptr);
-    if (idle && absl::Now() - idle->last_used < kLongestIdle) return idle;
-    auto stream = Stub(connection.channel()).Step(context.get());
-    return std::make_shared<Steps>(std::move(context), std::move(stream));
-  };
-  const auto keep = [&](const std::shared_ptr<Steps>& stream) {
-    stream->last_used = absl::Now();
-    if (reuses) connection.KeepIdleStream(stream);
+  const auto start = [&](grpc::ClientContext* context) {
+    return Stub(connection.channel()).Step(context);
   };
   Dialogue<v1::StepRequest, v1::StepResponse> dialogue(connection, std::move(request), inputs, sink,
                                                        call);
-  ASSIGN_OR_RETURN(v1::Summary summary, dialogue.Run(open, keep));
+  ASSIGN_OR_RETURN(v1::Summary summary, dialogue.Run(start, kLongestIdle));
   for (const Part& part : parts)
     part.context->info_.set_length(part.context->length() + part.appended);
   return Result{std::move(sink.tensors[kOutOutput]), std::move(sink.tensors[kLseOutput]),

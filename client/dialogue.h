@@ -24,7 +24,7 @@ template <typename Request, typename Response>
 struct OpenStream {
   std::unique_ptr<grpc::ClientContext> context;
   std::unique_ptr<grpc::ClientReaderWriter<Request, Response>> stream;
-  absl::Time last_used;
+  absl::Time idle_since;
 
   ~OpenStream() {
     if (!stream) return;
@@ -54,29 +54,43 @@ class Dialogue {
         call_(call),
         is_direct_(call.direct) {}
 
-  // Makes attempts, on the streams that `open` gives, until one is decisive. Once the reply is in,
-  // a stream that takes further requests goes to `keep`.
-  using Stream = OpenStream<Request, Response>;
+  // Makes attempts until one is decisive. `start` begins a call. A stream that takes further
+  // requests is kept for one that comes within `longest_idle`.
   absl::StatusOr<v1::Summary> Run(
-      absl::FunctionRef<std::shared_ptr<Stream>(std::unique_ptr<grpc::ClientContext>)> open,
-      absl::FunctionRef<void(const std::shared_ptr<Stream>&)> keep = [](const auto&) {}) {
+      absl::FunctionRef<
+          std::unique_ptr<grpc::ClientReaderWriter<Request, Response>>(grpc::ClientContext*)>
+          start,
+      absl::Duration longest_idle) {
+    // A deadline is for a whole stream, so a request with one has a stream to itself.
+    const bool reuses = kCombines && call_.timeout == absl::InfiniteDuration();
     const auto attempt = [&](std::unique_ptr<grpc::ClientContext> context) {
       RETURN_IF_ERROR(WriteHeader());
-      const std::shared_ptr<Stream> stream = open(std::move(context));
-      RETURN_IF_ERROR(Attempt(*stream));
-      if (kCombines) keep(stream);
-      return absl::OkStatus();
+      while (const std::shared_ptr<Stream> idle =
+                 reuses ? connection_.TakeIdle<Stream>() : nullptr) {
+        if (absl::Now() - idle->idle_since > longest_idle) continue;
+        absl::Status status = AttemptAndKeep(idle, reuses);
+        // One that the server had ended meanwhile does not count.
+        if (has_written_ || !absl::IsUnavailable(status)) return status;
+      }
+      context->set_initial_metadata_corked(true);  // It goes with the header.
+      auto stream = start(context.get());
+      return AttemptAndKeep(std::make_shared<Stream>(std::move(context), std::move(stream)),
+                            reuses);
     };
     absl::Status status = connection_.Call(call_, attempt);
     if (should_route_) {
       is_direct_ = should_route_ = false;
-      status = connection_.Call(call_, attempt);
+      CallOptions rest = call_;
+      rest.timeout = deadline_ - absl::Now();
+      status = connection_.Call(rest, attempt);
     }
     if (!status.ok()) return status;
     return *std::move(summary_);
   }
 
  private:
+  using Stream = OpenStream<Request, Response>;
+
   // Whether a message can hold several parts, and the stream several requests.
   static constexpr bool kCombines = requires(Request request) { request.chunks(); };
   static constexpr bool kHasDetours = requires(Request request) { request.header().transfer(); };
@@ -118,9 +132,17 @@ class Dialogue {
     return absl::OkStatus();
   }
 
+  absl::Status AttemptAndKeep(const std::shared_ptr<Stream>& open, bool keeps) {
+    RETURN_IF_ERROR(Attempt(*open));
+    open->idle_since = absl::Now();
+    if (keeps) connection_.KeepIdle(open);
+    return absl::OkStatus();
+  }
+
   absl::Status Attempt(Stream& open) {
     stream_ = open.stream.get();
     is_open_ = is_writable_ = true;
+    has_written_ = false;
     order_.reset();
     summary_.reset();
     shards_.reset();
@@ -182,6 +204,7 @@ class Dialogue {
 
   void Flush() {
     if (outgoing_ && is_writable_) is_writable_ = stream_->Write(*outgoing_);
+    has_written_ |= outgoing_ && is_writable_;
     outgoing_.reset();
     held_bytes_ = 0;
   }
@@ -318,7 +341,7 @@ class Dialogue {
 
   // Of the attempt under way.
   grpc::ClientReaderWriter<Request, Response>* stream_ = nullptr;
-  bool is_open_ = false, is_writable_ = false, shard_failed_ = false;
+  bool is_open_ = false, is_writable_ = false, has_written_ = false, shard_failed_ = false;
   std::optional<Request> outgoing_;  // The next message, while more may join it.
   int64_t held_bytes_ = 0, expected_bytes_ = 0, received_bytes_ = 0;
   std::optional<Shards> shards_;

@@ -14,9 +14,23 @@
 namespace ringfold {
 namespace {
 
+namespace fs = std::filesystem;
+
 std::string LastError() { return std::generic_category().message(errno); }
 
+// Where `path` leads through any links, whether or not there is a file yet.
+fs::path Resolve(fs::path path) {
+  constexpr int kMostLinks = 40;
+  std::error_code error;
+  for (int i = 0; i < kMostLinks && fs::is_symlink(path, error); ++i)
+    path = path.parent_path() / fs::read_symlink(path, error);
+  const fs::path whole = fs::weakly_canonical(fs::absolute(path, error), error);
+  return error ? path : whole;
+}
+
 }  // namespace
+
+bool IsSameFile(const std::string& a, const std::string& b) { return Resolve(a) == Resolve(b); }
 
 absl::StatusOr<std::shared_ptr<const InputFile>> InputFile::Open(const std::string& path) {
   // Without O_NONBLOCK, opening a pipe would wait for a writer.
@@ -58,7 +72,6 @@ absl::StatusOr<std::string> InputFile::ReadText(int64_t offset, int64_t size) co
 }
 
 absl::StatusOr<std::unique_ptr<OutputFile>> OutputFile::Create(const std::string& path) {
-  namespace fs = std::filesystem;
   std::unique_ptr<OutputFile> file(new OutputFile);
   struct stat existing{};
   const bool exists = stat(path.c_str(), &existing) == 0;
@@ -67,10 +80,8 @@ absl::StatusOr<std::unique_ptr<OutputFile>> OutputFile::Create(const std::string
     return Invalid("cannot write ", Quote(path), ": expected the name of a regular file");
   }
   if (!exists && errno != ENOENT) return Invalid("cannot write ", Quote(path), ": ", LastError());
-  std::error_code error;
-  const fs::path target =
-      exists ? fs::canonical(path, error) : fs::path(path);  // Through any link.
-  file->path_ = error ? path : target.string();
+  const fs::path target = Resolve(path);
+  file->path_ = target.string();
 
   if (exists && S_ISCHR(existing.st_mode)) {  // Such as /dev/null, which must not be replaced.
     file->kind_ = Kind::kDevice;

@@ -14,6 +14,9 @@
 
 namespace ringfold {
 
+// Whether writing one path would replace the other. Neither need exist.
+bool IsSameFile(const std::string& a, const std::string& b);
+
 class InputFile {
  public:
   static absl::StatusOr<std::shared_ptr<const InputFile>> Open(const std::string& path);

@@ -77,7 +77,9 @@ absl::StatusOr<Json> ParseHeader(const std::string& text) {
     return Json::parse(text, [&](int depth, Json::parse_event_t event, const Json& value) {
       if (names.size() > kMostTensors)
         throw std::runtime_error(absl::StrCat("holds more than ", kMostTensors, " tensors"));
-      if (depth > kDeepest) throw std::runtime_error("has a header that is nested too deeply");
+      // The format has no deeper objects, and they too would take quadratic time.
+      if (depth > kDeepest || (depth > 1 && event == Json::parse_event_t::object_start))
+        throw std::runtime_error("has a header that is nested too deeply");
       if (depth == 1 && event == Json::parse_event_t::key &&
           !names.insert(value.get<std::string>()).second) {
         throw std::runtime_error(

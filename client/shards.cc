@@ -30,8 +30,8 @@ class Geometry {
     length_ = shape[heads_first_ ? 2 : 1];
     heads_ = shape[heads_first_ ? 1 : 2];
     row_bytes_ = shape[3] * SizeOf(tensor.dtype);
-    const bool of_keys = name == "k" || name == "v" || name == "key" || name == "value" ||
-                         name == "dk" || name == "dv";
+    const bool of_keys =
+        RoleNamed(name) == kK || RoleNamed(name) == kV || name == "dk" || name == "dv";
     const IndexSet whole({0, length_}),
         own = Intersect((of_keys ? options.keys : options.queries).value_or(whole), whole);
     for (int64_t b = 0; b < shape[0]; ++b) {
@@ -133,7 +133,7 @@ absl::Status CheckShard(const v1::Shard& shard, const Geometry& geometry) {
 
 bool Shards::Takes(const TensorInfo& input, const v1::Format& format) {
   const std::string name = absl::AsciiStrToLower(input.name);
-  return !IsDescriptor(name) && name != "attn_mask" &&
+  return !IsDescriptor(name) && RoleNamed(name) != kAttnMask &&
          (name != "lse" || format.lse_layout() != v1::LSE_LAYOUT_PADDED);
 }
 

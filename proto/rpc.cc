@@ -51,7 +51,10 @@ grpc::Status ToGrpc(const absl::Status& status) {
 }
 
 absl::Status FromGrpc(const grpc::Status& status) {
-  return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};
+  const auto code = static_cast<absl::StatusCode>(status.error_code());
+  // gRPC gives no message for an unknown method.
+  return {code,
+          status.error_message().empty() ? absl::StatusCodeToString(code) : status.error_message()};
 }
 
 absl::StatusOr<Address> Address::Parse(std::string_view text) {

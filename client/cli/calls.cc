@@ -44,16 +44,13 @@ void PrintSummary(const v1::Summary& summary, double seconds) {
 
 using Send = absl::FunctionRef<absl::StatusOr<v1::Summary>(const Target&, TensorSink&)>;
 
-// Opens the files first, so that a bad path costs no computation.
-absl::Status CallToFile(const OutputFlags& output, const TargetFlags& flags, bool needs_rates,
+// Opens the files first, so that a bad path costs no computation. `paths` are the inputs'.
+absl::Status CallToFile(std::vector<std::string> paths, const OutputFlags& output,
+                        const TargetFlags& flags, bool needs_rates,
                         std::vector<TensorSource> extras, Send send) {
-  if (output.trace == output.path)
-    return Invalid("--trace and --output are both ", Quote(output.path));
   ASSIGN_OR_RETURN(const std::unique_ptr<OutputFile> file, OutputFile::Create(output.path));
-  std::unique_ptr<OutputFile> trace;
-  if (output.trace) {
-    ASSIGN_OR_RETURN(trace, OutputFile::Create(*output.trace));
-  }
+  paths.push_back(output.path);
+  ASSIGN_OR_RETURN(const std::unique_ptr<OutputFile> trace, OpenTrace(output.trace, paths));
   ASSIGN_OR_RETURN(Target target, OpenTarget(flags, needs_rates));
 
   const double start = Now();
@@ -123,7 +120,7 @@ absl::Status RunAttention(const AttendFlags& flags, bool backward) {
   options.mutable_reporting()->set_timeline(flags.output.trace.has_value());
   ASSIGN_OR_RETURN(const std::vector<TensorSource> inputs, OpenSafetensors(flags.input));
   RETURN_IF_ERROR(CheckLocally(inputs, options, backward).status());
-  return CallToFile(flags.output, flags.target, flags.strategy == "auto",
+  return CallToFile({flags.input}, flags.output, flags.target, flags.strategy == "auto",
                     backward ? std::vector<TensorSource>() : Extras(inputs, flags.attention.format),
                     [&](const Target& target, TensorSink& sink) {
                       return backward ? target.client.Backward(inputs, options, sink, target.call)
@@ -145,8 +142,8 @@ absl::Status Run(const MergeFlags& flags) {
   std::vector<TensorSource> inputs;
   for (size_t i = 0; i < flags.inputs.size(); ++i)
     RETURN_IF_ERROR(AddPartial(flags.inputs[i], i, inputs));
-  return CallToFile(flags.output, flags.target, /*needs_rates=*/false, Extras(inputs, flags.format),
-                    [&](const Target& target, TensorSink& sink) {
+  return CallToFile(flags.inputs, flags.output, flags.target, /*needs_rates=*/false,
+                    Extras(inputs, flags.format), [&](const Target& target, TensorSink& sink) {
                       return target.client.Merge(inputs, options, sink, target.call);
                     });
 }

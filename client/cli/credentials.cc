@@ -1,39 +1,32 @@
 #include "client/cli/credentials.h"
 
 #include <cstdlib>
-#include <utility>
+#include <vector>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
-#include "absl/strings/str_split.h"
 #include "engine/base/small_file.h"
-#include "server/common/secrets.h"
+#include "server/common/credential_files.h"
 #include "server/common/supervisor.h"
 
 namespace ringfold::cli {
 namespace {
 
-absl::StatusOr<std::string> ReadSecret(std::string_view flag, const std::string& path,
-                                       const char* variable) {
-  const char* inherited = std::getenv(variable);
-  std::string secret = inherited != nullptr ? inherited : "";
-  if (!path.empty()) {
-    ASSIGN_OR_RETURN(secret, ReadSmallFile(flag, path));
-  }
-  absl::StripAsciiWhitespace(&secret);
-  if (secret.empty() && !path.empty()) return Invalid(flag, ": ", Quote(path), " is empty");
-  return secret;
+std::string Inherited(const char* variable) {
+  const char* value = std::getenv(variable);
+  return std::string(absl::StripAsciiWhitespace(value != nullptr ? value : ""));
 }
 
 }  // namespace
 
 absl::StatusOr<ClientOptions> ReadCredentials(const CredentialFlags& flags) {
   ClientOptions options;
-  ASSIGN_OR_RETURN(options.token, ReadSecret("--token-file", flags.token_file, "RINGFOLD_TOKEN"));
-  // The server's own file will do: its first token is used.
-  for (const std::string_view line : absl::StrSplit(std::exchange(options.token, ""), '\n')) {
-    const std::string_view token = absl::StripAsciiWhitespace(line);
-    if (options.token.empty() && !token.starts_with('#')) options.token = token;
+  options.token = Inherited("RINGFOLD_TOKEN");
+  if (!flags.token_file.empty()) {
+    ASSIGN_OR_RETURN(const std::vector<std::string> tokens, ReadTokenFile(flags.token_file));
+    if (tokens.empty())
+      return Invalid("--token-file: ", Quote(flags.token_file), " holds no token");
+    options.token = tokens.front();  // So the server's own file will do.
   }
   if (!flags.tls && flags.tls_ca.empty() && flags.tls_cert.empty() && flags.tls_server_name.empty())
     return options;
@@ -41,22 +34,23 @@ absl::StatusOr<ClientOptions> ReadCredentials(const CredentialFlags& flags) {
   TlsOptions& tls = options.tls.emplace();
   tls.server_name = flags.tls_server_name;
   if (!flags.tls_ca.empty()) {
-    ASSIGN_OR_RETURN(tls.ca, ReadSmallFile("--tls-ca", flags.tls_ca));
-    if (!IsCertificate(tls.ca)) return Invalid("--tls-ca holds no certificate in PEM");
+    ASSIGN_OR_RETURN(tls.ca, ReadRoots("--tls-ca", flags.tls_ca));
   }
   if (!flags.tls_cert.empty()) {
-    ASSIGN_OR_RETURN(tls.cert, ReadSmallFile("--tls-cert", flags.tls_cert));
-    ASSIGN_OR_RETURN(tls.key, ReadSmallFile("--tls-key", flags.tls_key));
-    if (!IsKeyOf(tls.cert, tls.key))
-      return Invalid(
-          "--tls-cert and --tls-key must be a certificate and its unencrypted key, in PEM");
+    ASSIGN_OR_RETURN(const Identity identity, ReadIdentity(flags.tls_cert, flags.tls_key));
+    tls.cert = identity.certificate;
+    tls.key = identity.key;
   }
   return options;
 }
 
 absl::StatusOr<std::string> ReadJoinSecret(const std::string& path) {
   constexpr size_t kShortest = 16;
-  ASSIGN_OR_RETURN(std::string secret, ReadSecret("--join-secret-file", path, kSecretVariable));
+  std::string secret = Inherited(kSecretVariable);
+  if (!path.empty()) {
+    ASSIGN_OR_RETURN(secret, ReadSmallFile("--join-secret-file", path));
+    absl::StripAsciiWhitespace(&secret);
+  }
   if (secret.size() >= kShortest && !absl::StrContains(secret, '\0')) return secret;
   return Invalid("workers that join need a secret of at least ", kShortest,
                  " characters of text, in --join-secret-file or ", kSecretVariable,

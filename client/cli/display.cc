@@ -84,6 +84,16 @@ std::string StrategyLabel(const v1::Summary& summary) {
       .Label();
 }
 
+absl::StatusOr<std::unique_ptr<OutputFile>> OpenTrace(const std::optional<std::string>& path,
+                                                      const std::vector<std::string>& others) {
+  if (!path) return nullptr;
+  for (const std::string& other : others) {
+    if (IsSameFile(*path, other))
+      return Invalid("--trace would replace ", Quote(other), "; expected a file of its own");
+  }
+  return OutputFile::Create(*path);
+}
+
 absl::Status WriteTrace(const google::protobuf::RepeatedPtrField<v1::Span>& spans,
                         const std::string& title, OutputFile& file) {
   constexpr double kMicroseconds = 1e6;

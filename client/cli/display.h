@@ -3,6 +3,8 @@
 #ifndef RINGFOLD_CLIENT_CLI_DISPLAY_H_
 #define RINGFOLD_CLIENT_CLI_DISPLAY_H_
 
+#include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -25,6 +27,9 @@ Json ToJson(const google::protobuf::Message& message);
 // For example "zigzag" or "hybrid/4".
 std::string StrategyLabel(const v1::Summary& summary);
 
+// The file for --trace, or null without one. It must be none of the command's other files.
+absl::StatusOr<std::unique_ptr<OutputFile>> OpenTrace(const std::optional<std::string>& path,
+                                                      const std::vector<std::string>& others);
 // Writes a timeline in the Trace Event format, with a process for each rank and a thread for each
 // lane.
 absl::Status WriteTrace(const google::protobuf::RepeatedPtrField<v1::Span>& spans,

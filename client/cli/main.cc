@@ -4,6 +4,7 @@
 #include <csignal>
 #include <cstdlib>
 #include <iostream>
+#include <type_traits>
 
 #include "absl/functional/overload.h"
 #include "client/cli/command_line.h"
@@ -24,7 +25,10 @@ int main(int argc, char** argv) {
   mallopt(M_TRIM_THRESHOLD, 16 << 20);
 
   const auto run = [](const auto& flags) {
-    const absl::Status status = Run(flags);
+    absl::Status status = Run(flags);
+    // Nobody need still be reading what a server printed.
+    if (!std::is_same_v<decltype(flags), const ServeFlags&> && !std::cout.flush())
+      status.Update(absl::DataLossError("cannot write to stdout"));
     if (status.ok()) return EXIT_SUCCESS;
     std::cerr << "ringfold: " << status.message() << "\n";
     return absl::IsInvalidArgument(status) ? kUsageExit : EXIT_FAILURE;

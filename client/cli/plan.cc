@@ -132,10 +132,8 @@ absl::Status Run(const PlanFlags& flags) {
                    OpenInputs(flags.shape, flags.attention.format));
   ASSIGN_OR_RETURN(const Request request, CheckLocally(inputs, options));
   ASSIGN_OR_RETURN(const Problem problem, BuildProblem(request, inputs));
-  std::unique_ptr<OutputFile> trace;
-  if (flags.trace) {
-    ASSIGN_OR_RETURN(trace, OutputFile::Create(*flags.trace));
-  }
+  ASSIGN_OR_RETURN(const std::unique_ptr<OutputFile> trace,
+                   OpenTrace(flags.trace, {flags.shape.input}));
   ASSIGN_OR_RETURN(const Setting setting, FindSetting(flags.group));
 
   ASSIGN_OR_RETURN(std::vector<Strategy> candidates,

@@ -36,8 +36,8 @@ inline std::string FormatBytes(int64_t bytes) {
 
 // For example "12.3 ms".
 inline std::string FormatSeconds(double seconds) {
-  return seconds < 1 ? absl::StrFormat("%.3g ms", seconds * 1e3)
-                     : absl::StrFormat("%.2f s", seconds);
+  return seconds < 0.9995 ? absl::StrFormat("%.3g ms", seconds * 1e3)
+                          : absl::StrFormat("%.2f s", seconds);
 }
 
 }  // namespace ringfold

@@ -11,22 +11,6 @@
 
 namespace ringfold {
 
-// Those from kCuSeqlensQ on are descriptors.
-enum Role : uint8_t {
-  kQ,
-  kK,
-  kV,
-  kAttnMask,
-  kCuSeqlensQ,
-  kCuSeqlensK,
-  kPositionIds,
-  kKvValidLength,
-  kKeyMask,
-  kAlibiSlopes,
-  kSinks,
-  kRoleCount,
-};
-
 struct AttendInputs {
   std::array<TensorInfo, kRoleCount> tensors;  // Nameless where absent.
   Axes q, k, v;
@@ -34,8 +18,6 @@ struct AttendInputs {
 
   bool has(Role role) const { return !tensors[role].name.empty(); }
 };
-
-std::optional<Role> RoleNamed(std::string_view name);
 
 // Checks everything that names, types and shapes can tell.
 absl::StatusOr<AttendInputs> CheckInputs(std::span<const TensorInfo> tensors, const Format& format);

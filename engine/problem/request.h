@@ -98,6 +98,24 @@ absl::StatusOr<CheckedRequest> CheckStep(std::span<const TensorInfo> tensors,
 absl::StatusOr<CheckedRequest> CheckMerge(std::span<const TensorInfo> tensors,
                                           const MergeOptions& options);
 
+// What an input is. Those from kCuSeqlensQ on are descriptors.
+enum Role : uint8_t {
+  kQ,
+  kK,
+  kV,
+  kAttnMask,
+  kCuSeqlensQ,
+  kCuSeqlensK,
+  kPositionIds,
+  kKvValidLength,
+  kKeyMask,
+  kAlibiSlopes,
+  kSinks,
+  kRoleCount,
+};
+
+// By any of its names, in any case.
+std::optional<Role> RoleNamed(std::string_view name);
 // Whether a request treats a tensor of this name as a descriptor.
 bool IsDescriptor(std::string_view name);
 

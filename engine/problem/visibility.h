@@ -58,7 +58,8 @@ IndexSet VisibleKeys(const Problem& problem, const IndexSet& queries);
 // For one head.
 int64_t VisiblePairs(const Problem& problem, const Sequence& sequence);
 
-// The multiplications and additions of the two matrix products, over visible pairs.
+// The multiplications and additions of the matrix products (two, or five backward), over visible
+// pairs.
 double CountFlops(const Problem& problem);
 
 }  // namespace ringfold

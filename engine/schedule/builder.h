@@ -20,7 +20,6 @@ class ScheduleBuilder {
   // Starts with another schedule's buffers and ports, and none of its steps.
   ScheduleBuilder(const Problem& problem, const Schedule& model);
 
-  const Problem& problem() const { return problem_; }
   // The reference lasts until the next buffer is added.
   const Buffer& buffer(BufferId id) const { return schedule_.buffers[id]; }
 

@@ -2,9 +2,9 @@
 
 #include <chrono>
 
-#include "engine/base/small_file.h"
+#include "engine/base/status.h"
 #include "grpcpp/server_builder.h"
-#include "server/common/secrets.h"
+#include "server/common/credential_files.h"
 
 namespace ringfold {
 
@@ -16,17 +16,8 @@ absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> WatchTls(const AccessOp
   constexpr int kReloadSeconds = 1;
   if (options.tls_cert.empty()) return nullptr;
   const bool is_mutual = !options.tls_client_ca.empty();
-  ASSIGN_OR_RETURN(const std::string certificate, ReadSmallFile("--tls-cert", options.tls_cert));
-  ASSIGN_OR_RETURN(const std::string key, ReadSmallFile("--tls-key", options.tls_key));
-  if (!IsKeyOf(certificate, key)) {
-    return Invalid(
-        "--tls-cert and --tls-key must be a certificate and its unencrypted key, in PEM");
-  }
-  if (is_mutual) {
-    ASSIGN_OR_RETURN(const std::string roots,
-                     ReadSmallFile("--tls-client-ca", options.tls_client_ca));
-    if (!IsCertificate(roots)) return Invalid("--tls-client-ca holds no certificate in PEM");
-  }
+  RETURN_IF_ERROR(ReadIdentity(options.tls_cert, options.tls_key).status());
+  if (is_mutual) RETURN_IF_ERROR(ReadRoots("--tls-client-ca", options.tls_client_ca).status());
 
   grpc::experimental::TlsServerCredentialsOptions tls(
       std::make_shared<grpc::experimental::FileWatcherCertificateProvider>(

@@ -177,20 +177,22 @@ absl::StatusOr<Hardware> ReadHardware(const v1::Hardware& message) {
       .overlaps = message.overlaps(),
       .client_bytes = message.client_bytes_per_second(),
       .memory_bytes = message.memory_bytes()};
+  // A lower rate is a slip of units, and would have every job cut into countless slices.
+  constexpr double kSlowest = 1e6;
   const struct {
     std::string_view name;
     double value, least;
   } figures[] = {
-      {"flops", hardware.flops, 1},
-      {"float32_flops", hardware.float32_flops, 1},
+      {"flops", hardware.flops, kSlowest},
+      {"float32_flops", hardware.float32_flops, kSlowest},
       {"tile", static_cast<double>(hardware.tile), 0},
-      {"copy_bytes_per_second", hardware.copy_bytes, 1},
-      {"link_bytes_per_second", hardware.link_bytes, 1},
+      {"copy_bytes_per_second", hardware.copy_bytes, kSlowest},
+      {"link_bytes_per_second", hardware.link_bytes, kSlowest},
       {"link_latency_seconds", hardware.link_latency, 0},
       {"node_size", static_cast<double>(hardware.node_size), 0},
-      {"network_bytes_per_second", hardware.network_bytes, hardware.node_size > 0 ? 1.0 : 0.0},
+      {"network_bytes_per_second", hardware.network_bytes, hardware.node_size > 0 ? kSlowest : 0},
       {"network_latency_seconds", hardware.network_latency, 0},
-      {"client_bytes_per_second", hardware.client_bytes, 1},
+      {"client_bytes_per_second", hardware.client_bytes, kSlowest},
       {"memory_bytes", static_cast<double>(hardware.memory_bytes), 0}};
   for (const auto& [name, value, least] : figures) {
     if (!std::isfinite(value) || value < least)

@@ -13,8 +13,8 @@
 namespace ringfold {
 
 // Some bytes of a client's shared memory. It is read and written through its descriptor and never
-// mapped, so that a client who shrinks it gets an error, and the server no SIGBUS. Every failure is
-// FAILED_PRECONDITION.
+// mapped, so that a client who shrinks it gets an error, and the server no SIGBUS. A malformed
+// place is INVALID_ARGUMENT, and every other failure FAILED_PRECONDITION.
 class SharedRegion {
  public:
   // Opens `bytes` bytes at `place`, if the caller has shown that the region is its own.

@@ -4,6 +4,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "ringfold/v1/attention.grpc.pb.h"
+#include "server/coordinator/serve_in_turn.h"
 #include "server/coordinator/stream_call.h"
 #include "server/coordinator/unary_call.h"
 
@@ -11,9 +12,13 @@ namespace ringfold {
 namespace {
 
 using Generated = v1::AttentionService;
-using Base = Generated::WithCallbackMethod_AttendStream<Generated::WithCallbackMethod_MergeStream<
-    Generated::WithCallbackMethod_BackwardStream<Generated::Service>>>;
+using Base = Generated::WithCallbackMethod_AttendStream<
+    Generated::WithCallbackMethod_MergeStream<Generated::WithCallbackMethod_BackwardStream<
+        Generated::WithCallbackMethod_AttendMany<Generated::Service>>>>;
 using Kind = Problem::Kind;
+
+// Short, since any client may leave a stream open, and each holds a thread.
+constexpr double kIdleStreamSeconds = 10;
 
 template <Kind kMethod>
 auto& HeaderIn(rpc::JobSpec& spec) {
@@ -41,6 +46,12 @@ class AttentionService final : public Base {
   grpc::ServerBidiReactor<v1::AttendStreamRequest, v1::AttendStreamResponse>* AttendStream(
       grpc::CallbackServerContext* context) override {
     return ServeStream<Kind::kAttend, v1::AttendStreamRequest, v1::AttendStreamResponse>(*context);
+  }
+
+  grpc::ServerBidiReactor<v1::AttendManyRequest, v1::AttendManyResponse>* AttendMany(
+      grpc::CallbackServerContext* context) override {
+    return ServeInTurn<v1::AttendManyRequest, v1::AttendManyResponse>(
+        front_, *context, Kind::kAttend, kIdleStreamSeconds, HeaderIn<Kind::kAttend>);
   }
 
   grpc::ServerBidiReactor<v1::MergeStreamRequest, v1::MergeStreamResponse>* MergeStream(

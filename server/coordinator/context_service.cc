@@ -3,38 +3,12 @@
 #include <utility>
 
 #include "ringfold/v1/context.grpc.pb.h"
-#include "server/coordinator/stream_call.h"
+#include "server/coordinator/serve_in_turn.h"
 
 namespace ringfold {
 namespace {
 
-using Steps = StreamCall<v1::StepRequest, v1::StepResponse>;
-
 constexpr double kIdleStreamSeconds = 300;
-
-absl::Status ServeSteps(Front& front, const grpc::CallbackServerContext& context, Steps& call) {
-  while (true) {
-    const double deadline = Now() + kIdleStreamSeconds;
-    if (!call.AwaitMore([&] { return Now() < deadline && !front.draining; }))
-      return absl::OkStatus();
-    // A token may be withdrawn while the stream lives.
-    const absl::StatusOr<std::string> caller = front.gate.Identify(context);
-    const auto read_spec = [&]() -> absl::StatusOr<rpc::JobSpec> {
-      RETURN_IF_ERROR(caller.status());
-      rpc::JobSpec spec;
-      ASSIGN_OR_RETURN(*spec.mutable_step()->mutable_header(), call.ReadHeader());
-      return spec;
-    };
-    ASSIGN_OR_RETURN(
-        JobRecord record,
-        front.coordinator.Serve(Problem::Kind::kStep, caller.value_or(""), read_spec(), call));
-    RETURN_IF_ERROR(call.Conclude([&](v1::StepResponse& last) {
-      *last.mutable_summary() = std::move(record.summary);
-      last.set_travel(record.strategy.kind == Strategy::kPassKeys ? v1::TRAVEL_KEYS
-                                                                  : v1::TRAVEL_QUERIES);
-    }));
-  }
-}
 
 class ContextService final
     : public v1::ContextService::WithCallbackMethod_Step<v1::ContextService::Service> {
@@ -43,17 +17,9 @@ class ContextService final
 
   grpc::ServerBidiReactor<v1::StepRequest, v1::StepResponse>* Step(
       grpc::CallbackServerContext* context) override {
-    const auto call = Steps::Begin(*context, front_.stall_seconds);
-    front_.Spawn(*context, [&front = front_, context,
-                            call](const absl::StatusOr<std::string>& caller) {
-      const absl::Status status =
-          caller.ok()
-              ? ServeSteps(front, *context, *call)
-              : front.coordinator.Serve(Problem::Kind::kStep, "", caller.status(), *call).status();
-      front.Exit(0);
-      call->End(status);
-    });
-    return call.get();
+    return ServeInTurn<v1::StepRequest, v1::StepResponse>(
+        front_, *context, Problem::Kind::kStep, kIdleStreamSeconds,
+        [](rpc::JobSpec& spec) -> auto& { return *spec.mutable_step()->mutable_header(); });
   }
 
   grpc::Status CreateContext(grpc::ServerContext* context, const v1::CreateContextRequest* request,

@@ -42,7 +42,8 @@ absl::Status Coordinator::Run(const std::string& caller, rpc::JobSpec& spec, Cal
                            planning_,
                            lease->admission,
                            lease->hardware,
-                           {lease->shard_addresses, shared_folder_}};
+                           {lease->shard_addresses, shared_folder_},
+                           &lease->choices};
   const auto run = [&] { return RunJob(context, spec, call, record); };
   if (!spec.has_step()) return run();
   return contexts_.Step(caller, lease, *spec.mutable_step(), [&] { return call.Check(); }, run);

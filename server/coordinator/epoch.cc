@@ -10,11 +10,11 @@ namespace ringfold {
 Epoch::Epoch(int64_t id, std::vector<std::shared_ptr<Member>> members)
     : id_(id),
       members_(std::move(members)),
-      sequencer_(world(), [this](const rpc::RunSlice& slice) {
+      sequencer_(world(), [this](int rank, rpc::RunSlice slice) {
         rpc::JoinResponse order;
         order.set_epoch(id_);
-        *order.mutable_run_slice() = slice;
-        for (const auto& member : members_) member->Send(order);
+        *order.mutable_run_slice() = std::move(slice);
+        member(rank).Send(std::move(order));
       }) {}
 
 int Epoch::RankOf(const Member& member) const {

@@ -1,13 +1,11 @@
 #include "server/coordinator/gate.h"
 
-#include <algorithm>
 #include <utility>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
-#include "absl/strings/str_split.h"
-#include "engine/base/small_file.h"
+#include "engine/base/status.h"
 #include "engine/base/util.h"
+#include "server/common/credential_files.h"
 #include "server/common/listener.h"
 #include "server/common/secrets.h"
 #include "server/telemetry/log.h"
@@ -63,20 +61,9 @@ absl::StatusOr<std::string> Gate::CheckToken(const grpc::ServerContextBase& cont
 
 absl::Status Gate::ReadTokens() {
   last_read_ = Now();
-  ASSIGN_OR_RETURN(const std::string text, ReadSmallFile("--token-file", token_file_));
-  absl::flat_hash_set<std::string> digests;
-  int number = 0;
-  for (const std::string_view line : absl::StrSplit(text, '\n')) {
-    ++number;
-    const std::string_view token = absl::StripAsciiWhitespace(line);
-    if (token.empty() || token.starts_with('#')) continue;
-    if (!std::ranges::all_of(token, absl::ascii_isgraph)) {
-      return Invalid("--token-file: line ", number, " of ", Quote(token_file_),
-                     " is not a token; expected printable ASCII without spaces");
-    }
-    digests.insert(Digest(token));
-  }
-  digests_ = std::move(digests);
+  ASSIGN_OR_RETURN(const std::vector<std::string> tokens, ReadTokenFile(token_file_));
+  digests_.clear();
+  for (const std::string& token : tokens) digests_.insert(Digest(token));
   return absl::OkStatus();
 }
 

@@ -12,6 +12,7 @@
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "server/coordinator/admission.h"
+#include "server/coordinator/choice_memo.h"
 #include "server/coordinator/epoch.h"
 #include "server/coordinator/progress_watch.h"
 #include "server/telemetry/metrics.h"
@@ -59,6 +60,7 @@ class Group {
     Hardware hardware;  // With the least of the workers' memory limits.
     Admission admission;
     std::vector<std::string> shard_addresses;  // By rank, if every worker has one.
+    ChoiceMemo choices;
   };
   // Fails with UNAVAILABLE, and the reason, unless the group is ready.
   absl::StatusOr<std::shared_ptr<Lease>> Acquire() const;

@@ -63,7 +63,6 @@ class FakeWorker final : public Member, public std::enable_shared_from_this<Fake
   void Run() {
     for (; !dismissed; absl::SleepFor(absl::Milliseconds(5))) {
       rpc::JoinRequest news;
-      news.set_epoch(epoch_);
       if (assigned_.exchange(false)) {
         news.mutable_opened();
       } else if (connects && formed_.exchange(false)) {
@@ -72,6 +71,7 @@ class FakeWorker final : public Member, public std::enable_shared_from_this<Fake
         news.mutable_heartbeat()->set_leaving(leaving);
         if (slice >= 0) news.mutable_heartbeat()->set_slice(slice);
       }
+      news.set_epoch(epoch_);  // Last, since an order sets it before its flag.
       if (beats) group_.Hear(*this, news);
     }
     group_.Leave(*this);

@@ -127,13 +127,28 @@ class Job {
     return absl::OkStatus();
   }
 
+  absl::StatusOr<Plan> Choose(const Hardware& hardware) const {
+    const int world = context_.epoch.world();
+    // No step is like another.
+    if (context_.choices == nullptr || request_.strategy.kind != Strategy::kAuto ||
+        start_.spec().has_step() ||
+        start_.ByteSizeLong() + descriptors_.size() > ChoiceMemo::kLongestKey)
+      return ChoosePlan(problem_, request_.strategy, world, hardware);
+    const std::string key = absl::StrCat(hardware.memory_bytes, " ", descriptors_.size(), " ",
+                                         descriptors_, start_.spec().SerializeAsString());
+    if (const std::optional<Strategy> choice = context_.choices->Find(key))
+      return ChoosePlan(problem_, *choice, world, hardware);
+    ASSIGN_OR_RETURN(Plan plan, ChoosePlan(problem_, request_.strategy, world, hardware));
+    context_.choices->Keep(key, plan.strategy);
+    return plan;
+  }
+
   absl::Status MakePlan() {
     ASSIGN_OR_RETURN(problem_, request_.Build(descriptors_.Flatten()));
     Hardware hardware = context_.hardware;
     const int64_t kept = std::ranges::max(context_.admission.load().kept);
     hardware.memory_bytes -= kept;
-    absl::StatusOr<Plan> plan =
-        ChoosePlan(problem_, request_.strategy, context_.epoch.world(), hardware);
+    absl::StatusOr<Plan> plan = Choose(hardware);
     if (absl::IsResourceExhausted(plan.status()) && kept > 0)
       return absl::ResourceExhaustedError(
           absl::StrCat(plan.status().message(), ", after ", FormatBytes(kept), " for contexts"));
@@ -176,7 +191,7 @@ class Job {
           if (request_.reporting.progress()) call_.Report(fraction);
           return call_.Check();
         },
-        summary_, transfers_->router().small_outputs());
+        summary_, transfers_->router().cargo());
   }
 
   absl::Status Download() { return transfers_->Download(); }

@@ -5,6 +5,7 @@
 
 #include "server/coordinator/admission.h"
 #include "server/coordinator/call.h"
+#include "server/coordinator/choice_memo.h"
 #include "server/coordinator/transfers.h"
 
 namespace ringfold {
@@ -18,6 +19,7 @@ struct JobContext {
   Admission& admission;
   const Hardware& hardware;
   Detours detours;
+  ChoiceMemo* choices = nullptr;  // For this epoch and hardware, if any.
 };
 
 struct JobRecord {

@@ -41,10 +41,7 @@ std::vector<std::vector<Router::Holder>> Router::FindHolders(
 }
 
 absl::Status Router::Start(const rpc::StartJob& start) {
-  for (rpc::JoinResponse& order : small_) {
-    order.set_epoch(epoch_.id());
-    *order.mutable_small_job()->mutable_start() = start;
-  }
+  for (rpc::SmallJob& job : small_) *job.mutable_start() = start;
   if (!small_.empty()) return absl::OkStatus();
   for (int rank = 0; rank < epoch_.world(); ++rank)
     streams_.push_back(epoch_.member(rank).OpenJob());
@@ -75,7 +72,7 @@ absl::Status Router::Route(int input, int64_t offset, const absl::Cord& bytes) {
       if (small_.empty()) {
         RETURN_IF_ERROR(Explain(rank, streams_[rank]->Write(message)));
       } else {
-        *small_[rank].mutable_small_job()->add_inputs() = message.data();
+        *small_[rank].add_inputs() = message.data();
       }
     }
   }
@@ -118,11 +115,10 @@ absl::StatusOr<rpc::Tally> Router::Ask() {
 }
 
 absl::Status Router::Seal() {
-  for (int rank = 0; rank < std::ssize(small_); ++rank) {
-    to_drop_ = small_[rank].small_job().start().job();
-    epoch_.member(rank).Send(std::move(small_[rank]));
+  if (!small_.empty()) {
+    to_drop_ = small_.front().start().job();
+    return absl::OkStatus();
   }
-  if (!small_.empty()) return absl::OkStatus();
   rpc::RunJobRequest question;
   question.mutable_seal();
   ASSIGN_OR_RETURN(const rpc::Tally tally, Poll(std::move(question)));

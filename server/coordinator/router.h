@@ -24,8 +24,8 @@ float GapOf(const Problem& problem);
 // Destroying it frees the job on the workers.
 class Router {
  public:
-  // All the arguments must outlive it. A *small* job goes whole, with the slices' own stream, and
-  // its outputs come back with the last of them. It may only Route and Collect.
+  // All the arguments must outlive it. A *small* job goes whole, with its first slice, and
+  // its outputs come back with the last. It may only Route and Collect.
   Router(Epoch& epoch, const Problem& problem, std::span<const Schedule> schedules, bool is_small);
   ~Router();
 
@@ -38,8 +38,7 @@ class Router {
   absl::StatusOr<rpc::Tally> Ask();
   absl::Status Seal();
 
-  // For the sequencer to fill.
-  std::span<absl::Cord> small_outputs() { return received_; }
+  Sequencer::Cargo cargo() { return {small_, received_}; }
   // Gives `write` some of the problem's outputs, in order.
   absl::Status Collect(std::span<const int> wanted,
                        absl::FunctionRef<absl::Status(v1::Chunk)> write);
@@ -62,9 +61,9 @@ class Router {
   const std::span<const Schedule> schedules_;
   std::vector<std::vector<Holder>> inputs_;  // By tensor.
   std::vector<std::unique_ptr<JobStream>> streams_;
-  std::vector<rpc::JoinResponse> small_;  // By rank, in the place of the streams.
-  std::optional<int64_t> to_drop_;        // A small job, from Seal until Collect.
-  std::vector<absl::Cord> received_;      // By rank: what has come and is not yet passed on.
+  std::vector<rpc::SmallJob> small_;  // By rank, in the place of the streams.
+  std::optional<int64_t> to_drop_;    // A small job, from Seal until Collect.
+  std::vector<absl::Cord> received_;  // By rank: what has come and is not yet passed on.
 };
 
 }  // namespace ringfold

@@ -103,9 +103,9 @@ class SequencerTest : public testing::Test {
   std::deque<rpc::RunSlice> sent_;
   std::array<v1::Summary, 2> summaries_;
   absl::Notification cancel_, cancel_seen_;
-  Sequencer sequencer_{2, [this](const rpc::RunSlice& slice) {
+  Sequencer sequencer_{2, [this](int rank, rpc::RunSlice slice) {
                          const absl::MutexLock lock(mutex_);
-                         sent_.push_back(slice);
+                         if (rank == 0) sent_.push_back(std::move(slice));
                        }};
 };
 

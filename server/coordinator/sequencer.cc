@@ -15,8 +15,8 @@ constexpr size_t kMostInFlight = 32;
 
 absl::Status Sequencer::Run(int64_t id, const Estimate& estimate,
                             absl::FunctionRef<absl::Status(double)> progress, v1::Summary& summary,
-                            std::span<absl::Cord> outputs) {
-  Job job{id, Slicer(estimate, kSliceSeconds), summary, outputs};
+                            Cargo cargo) {
+  Job job{id, Slicer(estimate, kSliceSeconds), summary, cargo};
   const double total_seconds = job.slicer.remaining_seconds();
   while (summary.ranks_size() < world_) summary.add_ranks();
 
@@ -54,7 +54,7 @@ void Sequencer::OnSliceDone(int rank, const rpc::SliceDone& done) {
                                           done.usage().exposed_communication_seconds());
   usage.set_sent_bytes(usage.sent_bytes() + done.usage().sent_bytes());
   flight.job->summary.mutable_timeline()->MergeFrom(done.spans());
-  if (!done.outputs().empty()) flight.job->outputs[rank] = done.outputs();
+  if (!done.outputs().empty()) flight.job->cargo.outputs[rank] = done.outputs();
   flight.busy_seconds = std::max(flight.busy_seconds, done.usage().compute_seconds());
 
   for (; !flights_.empty() && flights_.front().ranks_left == 0; flights_.pop_front()) {
@@ -95,7 +95,12 @@ void Sequencer::Dispatch() {
     order.set_end_round(cut.slice.rounds.end);
     order.set_portion(cut.slice.portion.index);
     order.set_portions(cut.slice.portion.count);
-    broadcast_(order);
+    const std::span<rpc::SmallJob> inputs = std::exchange(job.cargo.inputs, {});
+    for (int rank = 0; rank < world_; ++rank) {
+      rpc::RunSlice own = order;
+      if (!inputs.empty()) *own.mutable_small_job() = std::move(inputs[rank]);
+      send_(rank, std::move(own));
+    }
   }
 }
 

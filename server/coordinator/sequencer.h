@@ -24,17 +24,23 @@ class Sequencer {
  public:
   static constexpr double kSliceSeconds = 0.15;
 
-  // `broadcast` sends a slice to every rank. Its calls never overlap.
-  Sequencer(int world, std::function<void(const rpc::RunSlice&)> broadcast)
-      : world_(world), broadcast_(std::move(broadcast)) {}
+  // What a small job sends with its first slice, and gets with its last. Both are by rank.
+  struct Cargo {
+    std::span<rpc::SmallJob> inputs;
+    std::span<absl::Cord> outputs;
+  };
 
-  // Runs a job that is loaded on every rank, adding what the ranks report to `summary`. Several
-  // times a second it tells `progress` the fraction done, and an error from that cancels the job
-  // between two slices. Unless the sequencer is aborted, no slice is in flight when it returns.
-  // `outputs` gets a small job's, by rank.
+  // Calls of `send` never overlap.
+  using Send = std::function<void(int rank, rpc::RunSlice)>;
+  Sequencer(int world, Send send) : world_(world), send_(std::move(send)) {}
+
+  // Runs a job that is small, or loaded on every rank, adding what the ranks report to `summary`.
+  // Several times a second it tells `progress` the fraction done, and an error from that cancels
+  // the job between two slices. Unless the sequencer is aborted, no slice is in flight when it
+  // returns.
   absl::Status Run(int64_t job, const Estimate& estimate,
                    absl::FunctionRef<absl::Status(double)> progress, v1::Summary& summary,
-                   std::span<absl::Cord> outputs = {});
+                   Cargo cargo = {});
 
   void OnSliceDone(int rank, const rpc::SliceDone& done);
 
@@ -46,7 +52,7 @@ class Sequencer {
     int64_t id;
     Slicer slicer;
     v1::Summary& summary;
-    std::span<absl::Cord> outputs;
+    Cargo cargo;
     int in_flight = 0;
     double done_seconds = 0;  // Predicted.
     double busy_seconds = 0;  // What those slices took on their busiest ranks.
@@ -69,7 +75,7 @@ class Sequencer {
   void Dispatch() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const int world_;
-  const std::function<void(const rpc::RunSlice&)> broadcast_;
+  const Send send_;
 
   absl::Mutex mutex_;
   absl::Status status_ ABSL_GUARDED_BY(mutex_);

@@ -44,7 +44,7 @@ class StreamCall final : public grpc::ServerBidiReactor<Request, Response>, publ
     return call;
   }
 
-  // Between steps: waits for another message, without counting that as a stall. False if none
+  // Between requests: waits for another message, without counting that as a stall. False if none
   // comes.
   bool AwaitMore(absl::FunctionRef<bool()> keep_waiting) {
     const absl::MutexLock lock(mutex_);
@@ -61,7 +61,7 @@ class StreamCall final : public grpc::ServerBidiReactor<Request, Response>, publ
     return std::move(*request->mutable_header());
   }
 
-  // Sends the last message of a call that has succeeded, or of a step.
+  // Sends the last message of a request that has succeeded.
   absl::Status Conclude(absl::FunctionRef<void(Response&)> fill) {
     const auto check = [this] { return Check(); };
     RETURN_IF_ERROR(Add(fill, check));

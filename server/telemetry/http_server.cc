@@ -17,8 +17,11 @@ absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(const std::string&
   using httplib::Request, httplib::Response;
   std::unique_ptr<HttpServer> self(new HttpServer);
   httplib::Server& server = *self->server_;
-  server.new_task_queue = [] { return new httplib::ThreadPool(4); };
-  server.set_keep_alive_max_count(1);  // An idle connection would hold one of those threads.
+  server.new_task_queue = [] { return new httplib::ThreadPool(16); };
+  // An idle connection holds one of those threads, and probes must not wait long behind such.
+  server.set_keep_alive_max_count(1);
+  server.set_keep_alive_timeout(1);
+  server.set_read_timeout(1);
   server.set_payload_max_length(0);
   // The default is SO_REUSEPORT, with which two servers would silently share a port.
   server.set_socket_options([](int socket) {

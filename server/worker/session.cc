@@ -29,7 +29,6 @@ void WriteUsage(Usage usage, int rank, bool with_spans, rpc::SliceDone& done) {
 
 absl::Status Session::Follow(const rpc::JoinResponse& order) {
   if (order.has_form()) return Connect(order.form());
-  if (order.has_small_job()) return Load(order.small_job());
   if (order.has_run_slice()) return Run(order.run_slice());
   if (order.has_drop_job()) Drop(order.drop_job());
   if (order.has_free_page()) {
@@ -67,6 +66,7 @@ absl::Status Session::Load(const rpc::SmallJob& small) {
 }
 
 absl::Status Session::Run(const rpc::RunSlice& order) {
+  if (order.has_small_job()) RETURN_IF_ERROR(Load(order.small_job()));
   absl::ReleasableMutexLock lock(mutex_);
   const auto found = jobs_.find(order.job());
   if (found == jobs_.end()) return absl::InternalError("a slice came for an unknown job");
@@ -76,16 +76,17 @@ absl::Status Session::Run(const rpc::RunSlice& order) {
   lock.Release();
   return job->Launch(
       {{order.first_round(), order.end_round()}, {order.portion(), order.portions()}},
-      [this, job, order, wants_timeline](absl::StatusOr<Usage> usage, bool is_last) {
+      [this, job, id = order.job(), sequence = order.sequence(), wants_timeline](
+          absl::StatusOr<Usage> usage, bool is_last) {
         rpc::JoinRequest news;
         rpc::SliceDone& done = *news.mutable_slice_done();
         absl::Status status = usage.status();
-        if (status.ok() && is_last) status = Conclude(order.job(), *job, done);
+        if (status.ok() && is_last) status = Conclude(id, *job, done);
         if (status.ok()) {
-          done.set_sequence(order.sequence());
+          done.set_sequence(sequence);
           WriteUsage(*std::move(usage), rank_, wants_timeline, done);
           const absl::MutexLock done_lock(mutex_);
-          slices_.begin = order.sequence() + 1;
+          slices_.begin = sequence + 1;
         } else {
           news.set_failure(status.message());
         }

@@ -8,7 +8,16 @@ import pytest
 from helpers import check, grpcurl, qkv
 
 from tests.support.reference import Options
-from tests.support.wire import SERVICE, chunk, header, open_channel, pb, result_of, start_stream
+from tests.support.wire import (
+    SERVICE,
+    chunk,
+    header,
+    open_channel,
+    pb,
+    request,
+    result_of,
+    start_stream,
+)
 
 SHAPES = dict.fromkeys("qkv", (1, 2, 1, 2))
 DATA = bytes(16)
@@ -22,14 +31,14 @@ def test_grpcurl_attends_through_reflection(server):
     shape = [2, 1, 1]
     tensors = [tensor("q", shape, [0, 0]), tensor("k", shape, [0, 0]), tensor("v", shape, [1, 3])]
     tensors.append(tensor("kv_valid_length", [1], [2], "INT32"))
-    request = {"tensors": tensors, "options": {"causal": True, "strategy": "STRATEGY_RING"}}
-    reply = json.loads(grpcurl(server, f"{SERVICE}/Attend", request).stdout)
+    body = {"tensors": tensors, "options": {"causal": True, "strategy": "STRATEGY_RING"}}
+    reply = json.loads(grpcurl(server, f"{SERVICE}/Attend", body).stdout)
     assert reply["out"]["values"] == [1, 2]
     assert reply["lse"]["values"] == pytest.approx([0, math.log(2)])
     assert reply["summary"]["strategy"] == "STRATEGY_RING"
 
     tensors[-1]["values"] = [1.5]
-    assert "cannot hold the value 1.5" in grpcurl(server, f"{SERVICE}/Attend", request).stderr
+    assert "cannot hold the value 1.5" in grpcurl(server, f"{SERVICE}/Attend", body).stderr
 
 
 def test_grpcurl_merges(server):
@@ -55,6 +64,30 @@ def test_chunks_may_be_interleaved_and_end_anywhere(server):
         replies = list(start_stream(channel, messages))
     check(t, Options(causal=True), result_of(replies))
     assert replies[-1].summary.strategy == pb.STRATEGY_HEADS
+
+
+def test_one_stream_takes_requests_in_turn_however_they_are_cut(server):
+    cases = [qkv(40, heads=3), qkv(7, 90, seed=1), qkv(40, heads=3, seed=2)]
+    messages = []
+    for t, is_whole in zip(cases, (True, False, True), strict=True):
+        first, *rest = request(t, causal=True)
+        parts = [{"header": first.header}, *({"chunks": [x.chunk]} for x in rest), {"done": True}]
+        whole = {"header": first.header, "chunks": [x.chunk for x in rest], "done": True}
+        messages += [whole] if is_whole else parts
+    messages.append({"done": True})
+    with open_channel(server.address) as channel:
+        replies = channel.stream_stream(
+            f"/{SERVICE}/AttendMany",
+            pb.AttendManyRequest.SerializeToString,
+            pb.AttendManyResponse.FromString,
+        )((pb.AttendManyRequest(**x) for x in messages), timeout=60)
+        for t in cases:
+            reply = next(replies)
+            assert reply.HasField("summary")
+            parts = [{"header": reply.header}, *({"chunk": x} for x in reply.chunks)]
+            check(t, Options(causal=True), result_of(pb.AttendStreamResponse(**x) for x in parts))
+        with pytest.raises(grpc.RpcError, match="must begin with a header"):
+            next(replies)
 
 
 def bad_streams():

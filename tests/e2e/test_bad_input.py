@@ -100,6 +100,7 @@ def entry(shape, offsets, dtype="F32"):
         (struct.pack("<Q", 2**31) + b"{}", "the limit is"),
         (framed(b'{"q": '), "not valid JSON"),
         (framed(b'{"q":' + b"[" * 100_000), "nested too deeply"),
+        (framed({"__metadata__": {"a": [{}, {}]}}), "nested too deeply"),
         (framed(b'{"q": {}, "q": {}}'), "two tensors named 'q'"),
         (framed({"q": 5}), "bad entry for 'q'"),
         (framed({"q": entry([-1], [0, 4])}), "bad entry for 'q'"),
@@ -149,6 +150,41 @@ def test_an_output_that_cannot_be_written(tmp_path, server, save):
     )
     assert (done.returncode, b"File too large" in done.stderr) == (1, True)
     assert os.listdir(tmp_path) == ["in.safetensors"]
+
+
+def test_a_trace_replaces_no_other_file(tmp_path, server, save):
+    given, out, link = save(T), tmp_path / "out", tmp_path / "link"
+    before = given.read_bytes()
+    link.symlink_to("out")
+    attend = ["attend", given, "-o", out, "--server", server.address]
+    for command, trace in [(attend, given), (attend, link), (["plan", given], given)]:
+        done = run(*command, "--trace", f"{tmp_path}/./{trace.name}")
+        assert (done.returncode, "--trace would replace" in done.stderr) == (2, True)
+    assert (given.read_bytes(), out.exists()) == (before, False)
+
+
+def test_an_output_goes_through_a_link_to_a_file_that_is_yet_to_be(tmp_path, server, save):
+    (tmp_path / "link").symlink_to("out")
+    run("attend", save(T), "-o", tmp_path / "link", "--server", server.address).check_returncode()
+    assert (tmp_path / "link").is_symlink()
+    assert (tmp_path / "out").is_file()
+
+
+def test_a_report_that_cannot_be_written_is_a_failure():
+    with open("/dev/full", "w") as full:
+        command = [PROGRAM, "plan", "--hardware=cpu"]
+        done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, timeout=60)
+    assert (done.returncode, b"stdout" in done.stderr) == (1, True)
+
+
+def test_a_leading_zero_is_not_octal():
+    plans = [run("plan", "--hardware=cpu", "--json", "--workers", n) for n in ("010", "10", "8")]
+    assert plans[0].stdout == plans[1].stdout != plans[2].stdout
+
+
+def test_a_token_file_of_comments_is_refused(tmp_path, save, refuse):
+    (tmp_path / "tokens").write_text("# none yet\n")
+    assert "holds no token" in refuse("attend", save(T), "--token-file", tmp_path / "tokens")
 
 
 def test_a_request_that_can_never_fit(save, refuse):

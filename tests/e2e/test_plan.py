@@ -53,7 +53,7 @@ def test_a_plan_for_a_file_is_what_runs(tmp_path, servers, save):
         assert steps(tmp_path / "a") == steps(tmp_path / "b")
 
 
-@pytest.mark.parametrize(("link", "choice"), [(1e12, "zigzag"), (1e3, "heads")])
+@pytest.mark.parametrize(("link", "choice"), [(1e12, "zigzag"), (1e6, "heads")])
 def test_fixed_rates_decide_what_auto_chooses(link, choice, tmp_path, save):
     profile, path = tmp_path / "rates.json", save(qkv(256, heads=1))
     profile.write_text(json.dumps(RATES | {"link_bytes_per_second": link}))
@@ -70,7 +70,7 @@ def test_fixed_rates_decide_what_auto_chooses(link, choice, tmp_path, save):
 
 
 @pytest.mark.parametrize(
-    ("rates", "message"), [(RATES | {"flops": 0}, "flops is 0"), ({"flop": 1}, "flop")]
+    ("rates", "message"), [(RATES | {"flops": 600}, "flops is 600"), ({"flop": 1}, "flop")]
 )
 def test_bad_rates(rates, message, tmp_path):
     (tmp_path / "rates").write_text(json.dumps(rates))

@@ -47,7 +47,9 @@ class Choices {
   std::string_view bytes_;
 };
 
-void AddTensors(Choices& c, bool merges, google::protobuf::RepeatedPtrField<v1::TensorInfo>& all) {
+using Kind = Problem::Kind;
+
+void AddTensors(Choices& c, Kind kind, google::protobuf::RepeatedPtrField<v1::TensorInfo>& all) {
   const bool packed = c.Below(2) == 1;
   const int64_t batch = c.Number(), queries = c.Number(), kv_heads = c.Number(), dim = c.Number();
   const int64_t keys = c.Below(2) == 0 ? queries : c.Number();
@@ -67,7 +69,7 @@ void AddTensors(Choices& c, bool merges, google::protobuf::RepeatedPtrField<v1::
   };
   const int64_t boundaries = std::min<int64_t>(batch, 99) + 1;
   maybe("cu_seqlens_q", v1::DATA_TYPE_INT64, {boundaries}, false);
-  if (merges) {
+  if (kind == Kind::kMerge) {
     for (const auto& [out, lse, rows] :
          {std::tuple{"out.0", "lse.0", queries}, {"out.1", "lse.1", keys}}) {
       add(out, type, {rows, heads, dim}, true);
@@ -84,7 +86,67 @@ void AddTensors(Choices& c, bool merges, google::protobuf::RepeatedPtrField<v1::
   maybe("attn_mask", v1::DATA_TYPE_BOOL, {heads, queries, keys}, true);
   add("q", type, {queries, heads, dim}, true);
   add("k", type, {keys, kv_heads, dim}, true);
-  add("v", type, {keys, kv_heads, c.Number()}, true);
+  const int64_t value_dim = c.Number();
+  add("v", type, {keys, kv_heads, value_dim}, true);
+  if (kind != Kind::kBackward) return;
+  add("out", type, {queries, heads, value_dim}, true);
+  add("lse", v1::DATA_TYPE_FLOAT32, {heads, queries}, true);
+  add("dout", type, {queries, heads, value_dim}, true);
+}
+
+// The shape and the pages are the coordinator's own, so they are always valid.
+void FillStep(Choices& c, int world, rpc::StepSpec& step) {
+  v1::ContextSpec& shape = *step.mutable_shape();
+  shape.set_dtype(static_cast<v1::DataType>(1 + c.Below(3)));
+  shape.set_kv_heads(1 + c.Below(3));
+  shape.set_head_dim(1 + c.Below(9));
+  shape.set_value_dim(1 + c.Below(9));
+  step.set_world(world);
+  v1::StepHeader& header = *step.mutable_header();
+  header.set_travel(static_cast<v1::Travel>(c.Below(4)));
+  int64_t appended = 0, page_id = c.Below(8);
+  uint64_t queries = 0;
+  for (int left = 1 + c.Below(3); left > 0; --left) {
+    v1::ContextStep& part = *header.add_contexts();
+    part.set_appended(c.Below(12));
+    part.set_queries(c.Number());
+    appended += part.appended();
+    queries += part.queries();
+    rpc::ContextPages& pages = *step.add_contexts();
+    pages.set_length(c.Below(40));
+    pages.set_page_tokens(1 + c.Below(9));
+    pages.set_first_new(CeilDiv(pages.length(), pages.page_tokens()));
+    while (pages.pages_size() * pages.page_tokens() < pages.length() + part.appended())
+      pages.add_pages(page_id += 1 + c.Below(3));
+  }
+  const auto add = [&](const char* name, std::vector<int64_t> extents) {
+    if (c.Seldom()) return;
+    for (int64_t& extent : extents) extent = c.Seldom() ? c.Number() : extent;
+    v1::TensorInfo& tensor = *header.add_tensors();
+    tensor.set_name(name);
+    tensor.set_dtype(shape.dtype());
+    tensor.mutable_shape()->Assign(extents.begin(), extents.end());
+  };
+  add("q", {static_cast<int64_t>(queries), shape.kv_heads() * (1 + c.Below(3)), shape.head_dim()});
+  add("k", {appended, shape.kv_heads(), shape.head_dim()});
+  add("v", {appended, shape.kv_heads(), shape.value_dim()});
+}
+
+// Returns the header's tensors, or null if the options do not parse.
+const google::protobuf::RepeatedPtrField<v1::TensorInfo>* FillSpec(Choices& c, int world,
+                                                                   rpc::JobSpec& spec) {
+  constexpr std::array kKinds = {Kind::kAttend, Kind::kBackward, Kind::kStep, Kind::kMerge};
+  const Kind kind = kKinds[c.Below(kKinds.size())];
+  const std::string_view options = c.Take(c.Below(48));
+  const auto finish = [&](auto& header) {
+    if (kind != Kind::kStep) AddTensors(c, kind, *header.mutable_tensors());
+    return header.mutable_options()->ParseFromString(options) ? &header.tensors() : nullptr;
+  };
+  if (kind == Kind::kMerge) return finish(*spec.mutable_merge());
+  if (kind == Kind::kAttend) return finish(*spec.mutable_attend());
+  if (kind == Kind::kBackward) return finish(*spec.mutable_backward());
+  FillStep(c, world, *spec.mutable_step());
+  return finish(*spec.mutable_step()->mutable_header());
 }
 
 // Sends the header's tensors in its order, with faults, and goes away once they are in.
@@ -153,22 +215,15 @@ class Sink final : public Member, public JobStream {
 
 void Fuzz(Choices& c) {
   const int world = 1 + c.Below(6);
-  const bool merges = c.Below(4) == 3;
-  const std::string_view options = c.Take(c.Below(48));
   rpc::JobSpec spec;
-  if (!(merges ? spec.mutable_merge()->mutable_options()->ParseFromString(options)
-               : spec.mutable_attend()->mutable_options()->ParseFromString(options))) {
-    return;
-  }
-  auto& tensors =
-      merges ? *spec.mutable_merge()->mutable_tensors() : *spec.mutable_attend()->mutable_tensors();
-  AddTensors(c, merges, tensors);
+  const auto* tensors = FillSpec(c, world, spec);
+  if (tensors == nullptr) return;
 
   Epoch epoch(1, std::vector<std::shared_ptr<Member>>(world, std::make_shared<Sink>()));
   Hardware hardware = *HardwareNamed("cpu");
   hardware.memory_bytes = kMiB;
   Admission planning(1, kPlanningBytes, 0), admission(world, hardware.memory_bytes, 0);
-  FuzzedCall call(c, ReadTensorInfos(tensors).value_or(std::vector<TensorInfo>()));
+  FuzzedCall call(c, ReadTensorInfos(*tensors).value_or(std::vector<TensorInfo>()));
   JobRecord record;
   const absl::Status status = RunJob({epoch, planning, admission, hardware}, spec, call, record);
   CHECK(admission.load().running == 0);
