@@ -3,6 +3,7 @@
 #include "kernels/cpu/attention.h"
 
 #include <algorithm>
+#include <cmath>
 #include <optional>
 
 // clang-format off
@@ -167,7 +168,9 @@ class Forward : PanelKernel {
               staging_pitch_);
     ForEachRow(panel, [&](int64_t lane, int64_t token, int64_t head) HWY_ATTR {
       const int64_t row = token * tile_.state_heads + head;
-      FoldRow(unit_ * Top(panel)[lane], Total(panel)[lane], staging_ + lane * staging_pitch_,
+      // A score that overflows gives NaN, as if it had been scaled at once.
+      const float top = unit_ * Top(panel)[lane];
+      FoldRow(top, top == INFINITY ? NAN : Total(panel)[lane], staging_ + lane * staging_pitch_,
               tile_.value_dim, tile_.lse[row], tile_.out + row * tile_.value_dim);
     });
   }

@@ -125,6 +125,13 @@ TEST_P(KernelTest, AnOverflowedDoutReachesOnlyTheKeysThatItsRowSees) {
   }
 }
 
+TEST_P(KernelTest, AScoreThatOverflowsOnceScaledIsNotDropped) {
+  Case c = MakeCase({.queries = 9, .keys = 20, .head_dim = 1}, {.scale = 1e5});
+  c.tensors["q"].Set(0, 1e17);
+  c.tensors["k"].Set(13, 1e17);
+  EXPECT_TRUE(std::isnan(Attend(c, 1).out[0]));
+}
+
 TEST_P(KernelTest, MergeIgnoresEmptyRowsOfEitherSign) {
   constexpr int64_t kDim = 19;
   const auto rows = [](const std::vector<float>& values) {

@@ -35,7 +35,7 @@ HostMemory::~HostMemory() {
     closing_ = true;
   }
   releaser_.join();
-  Unmap(ExchangeSpare({}));
+  Unmap(spare_);
 }
 
 absl::StatusOr<HostMemory::Block> HostMemory::Allocate(int64_t bytes) {
@@ -44,22 +44,30 @@ absl::StatusOr<HostMemory::Block> HostMemory::Allocate(int64_t bytes) {
     block = {static_cast<std::byte*>(std::aligned_alloc(kLine, RoundUp(bytes + 1, kLine))),
              std::free};
   } else {
-    const size_t size = RoundUp(bytes, kHugePage);
-    std::span<std::byte> mapping = ExchangeSpare({});
+    // Linux aligns only whole huge pages. But a context has many pages, and each would waste some.
+    const size_t size = RoundUp(bytes, bytes < 16 * kHugePage ? kLine : kHugePage);
+    absl::ReleasableMutexLock lock(mutex_);
+    const int64_t serial = ++newest_;
+    std::span<std::byte> mapping = std::exchange(spare_, {});
+    lock.Release();
     if (mapping.size() != size) {
       Unmap(mapping);
       mapping = Map(size);
     }
-    block = {mapping.data(), [this, mapping](std::byte*) { Unmap(ExchangeSpare(mapping)); }};
+    block = {mapping.data(), [this, mapping, serial](std::byte*) { Free(mapping, serial); }};
   }
   if (block) return block;
   return absl::ResourceExhaustedError(absl::StrCat("cannot allocate ", FormatBytes(bytes)));
 }
 
-std::span<std::byte> HostMemory::ExchangeSpare(std::span<std::byte> mapping) {
-  const absl::MutexLock lock(mutex_);
-  spare_since_ = Now();
-  return std::exchange(spare_, mapping);
+// A newer block may have been admitted in this one's place, so this one must not linger beside it.
+void HostMemory::Free(std::span<std::byte> mapping, int64_t serial) {
+  if (const absl::MutexLock lock(mutex_); serial == newest_) {
+    spare_ = mapping;
+    spare_since_ = Now();
+    return;
+  }
+  Unmap(mapping);
 }
 
 void HostMemory::ReleaseSpares(absl::Duration keep_for) {

@@ -15,7 +15,7 @@ namespace ringfold::cpu {
 
 // Memory for workspaces and pages, with any contents. Small blocks come from the heap. Large ones
 // are mapped, so that they come in huge pages and go back to the system. But a model's layers
-// repeat one request, and new pages cost more than a copy into them. So the last mapping is kept
+// repeat one request, and new pages cost more than a copy into them. So the newest mapping is kept
 // for a moment, or until one of another size is wanted. Thread-safe.
 class HostMemory {
  public:
@@ -28,11 +28,12 @@ class HostMemory {
   absl::StatusOr<Block> Allocate(int64_t bytes);
 
  private:
-  std::span<std::byte> ExchangeSpare(std::span<std::byte> mapping);
+  void Free(std::span<std::byte> mapping, int64_t serial);
   void ReleaseSpares(absl::Duration keep_for);
 
   absl::Mutex mutex_;
   std::span<std::byte> spare_ ABSL_GUARDED_BY(mutex_);
+  int64_t newest_ ABSL_GUARDED_BY(mutex_) = 0;  // A serial number.
   double spare_since_ ABSL_GUARDED_BY(mutex_) = 0;
   bool closing_ ABSL_GUARDED_BY(mutex_) = false;
   std::thread releaser_;

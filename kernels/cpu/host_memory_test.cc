@@ -23,6 +23,15 @@ TEST(HostMemoryTest, TheLastMappingServesOnlyOneOfItsSize) {
   EXPECT_EQ(*memory.Allocate(4 * kMiB).value(), std::byte{0});
 }
 
+TEST(HostMemoryTest, NothingIsKeptBesideANewerBlock) {
+  HostMemory memory(absl::InfiniteDuration());
+  HostMemory::Block older = memory.Allocate(4 * kMiB).value();
+  const HostMemory::Block newer = memory.Allocate(4 * kMiB).value();
+  std::byte* address = older.get();
+  older.reset();
+  EXPECT_FALSE(IsMapped(address));
+}
+
 TEST(HostMemoryTest, AnUnwantedMappingGoesBackToTheSystem) {
   HostMemory memory(absl::Milliseconds(10));
   HostMemory::Block block = memory.Allocate(4 * kMiB).value();

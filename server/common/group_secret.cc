@@ -45,7 +45,7 @@ void GroupSecret::Sign(grpc::ClientContext& context) const {
   if (is_local()) context.AddMetadata(kSecretKey, local_secret_);
 }
 
-absl::Status GroupSecret::Check(const grpc::ServerContext& context) const {
+absl::Status GroupSecret::Check(const grpc::ServerContextBase& context) const {
   if (!is_local()) return absl::OkStatus();  // The handshake was the proof.
   const auto given = context.client_metadata().find(kSecretKey);
   return given != context.client_metadata().end() &&

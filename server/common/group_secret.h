@@ -24,7 +24,7 @@ class GroupSecret {
   absl::StatusOr<Listener> Listen(const Address& address, grpc::Service& service) const;
   std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address) const;
   void Sign(grpc::ClientContext& context) const;
-  absl::Status Check(const grpc::ServerContext& context) const;
+  absl::Status Check(const grpc::ServerContextBase& context) const;
 
  private:
   GroupSecret() = default;

@@ -30,8 +30,6 @@ absl::Status Epoch::Abort(const absl::Status& reason) {
     if (!status_.ok()) return status_;
     status_ = reason;
   }
-  // Dismissing comes first: it frees the sequencer, should that be stuck writing to a frozen
-  // worker.
   for (const auto& member : members_) member->Dismiss();
   sequencer_.Abort(reason);
   return reason;

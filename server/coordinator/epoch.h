@@ -34,7 +34,7 @@ class Member {
   virtual const rpc::Hello& hello() const = 0;
   // Whether the coordinator started it.
   virtual bool is_local() const = 0;
-  // A failure shows as the member leaving.
+  // Never blocks. A failure shows as the member leaving.
   virtual void Send(rpc::JoinResponse order) = 0;
   // Only after it has said where it listens.
   virtual std::unique_ptr<JobStream> OpenJob() = 0;

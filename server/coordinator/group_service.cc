@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <atomic>
 #include <limits>
+#include <system_error>
+#include <thread>
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
@@ -11,11 +13,10 @@
 #include "engine/base/status.h"
 #include "engine/base/util.h"
 #include "ringfold/internal/v1/worker.grpc.pb.h"
+#include "server/coordinator/join_call.h"
 
 namespace ringfold {
 namespace {
-
-using JoinStream = grpc::ServerReaderWriter<rpc::JoinResponse, rpc::JoinRequest>;
 
 constexpr double kNever = std::numeric_limits<double>::infinity();
 
@@ -28,12 +29,12 @@ std::string HostOf(const std::string& peer) {
 
 class RemoteMember final : public Member, public std::enable_shared_from_this<RemoteMember> {
  public:
-  RemoteMember(rpc::Hello hello, GroupSecret secret, grpc::ServerContext& context,
-               JoinStream& stream)
+  RemoteMember(rpc::Hello hello, GroupSecret secret, grpc::CallbackServerContext& context,
+               std::shared_ptr<JoinCall> call)
       : hello_(std::move(hello)),
         secret_(std::move(secret)),
         host_(HostOf(context.peer())),
-        stream_(&stream),
+        call_(std::move(call)),
         context_(&context) {}
 
   const rpc::Hello& hello() const override { return hello_; }
@@ -47,8 +48,7 @@ class RemoteMember final : public Member, public std::enable_shared_from_this<Re
 
   void Send(rpc::JoinResponse order) override {
     if (order.has_assign()) order.mutable_assign()->set_host(host_);
-    const absl::MutexLock lock(writing_);
-    if (stream_ != nullptr) stream_->Write(order);
+    call_->Write(std::move(order));
   }
 
   std::unique_ptr<JobStream> OpenJob() override {
@@ -66,13 +66,6 @@ class RemoteMember final : public Member, public std::enable_shared_from_this<Re
     const absl::MutexLock lock(mutex_);
     if (context_ != nullptr) std::exchange(context_, nullptr)->TryCancel();
     for (Stream* job : jobs_) job->Cancel();
-  }
-
-  // After this the member, which calls may still hold, no longer touches the Join call.
-  void Detach() {
-    Dismiss();
-    const absl::MutexLock lock(writing_);
-    stream_ = nullptr;
   }
 
  private:
@@ -134,36 +127,43 @@ class RemoteMember final : public Member, public std::enable_shared_from_this<Re
   const GroupSecret secret_;
   const std::string host_;
   std::unique_ptr<rpc::WorkerService::Stub> stub_;
+  const std::shared_ptr<JoinCall> call_;
 
-  absl::Mutex writing_;  // Apart from mutex_, so that Dismiss can break a stuck write.
-  JoinStream* stream_ ABSL_GUARDED_BY(writing_);
   absl::Mutex mutex_;
-  grpc::ServerContext* context_ ABSL_GUARDED_BY(mutex_);  // Null once dismissed.
+  grpc::CallbackServerContext* context_ ABSL_GUARDED_BY(mutex_);  // Null once dismissed.
   absl::flat_hash_set<Stream*> jobs_ ABSL_GUARDED_BY(mutex_);
 };
 
-class GroupService final : public rpc::GroupService::Service {
+class GroupService final : public rpc::GroupService::CallbackService {
  public:
   GroupService(Group& group, GroupSecret secret) : group_(group), secret_(std::move(secret)) {}
 
-  grpc::Status Join(grpc::ServerContext* context, JoinStream* stream) override {
-    return ToGrpc(Serve(*context, *stream));
+  grpc::ServerBidiReactor<rpc::JoinRequest, rpc::JoinResponse>* Join(
+      grpc::CallbackServerContext* context) override {
+    const std::shared_ptr<JoinCall> call = JoinCall::Begin();
+    absl::Status refusal = secret_.Check(*context);
+    try {
+      if (refusal.ok())
+        std::thread([this, context, call] { call->End(Serve(*context, call)); }).detach();
+    } catch (const std::system_error& error) {
+      refusal = absl::UnavailableError(absl::StrCat("cannot start a thread: ", error.what()));
+    }
+    if (!refusal.ok()) call->End(refusal);
+    return call.get();
   }
 
  private:
-  absl::Status Serve(grpc::ServerContext& context, JoinStream& stream) {
-    RETURN_IF_ERROR(secret_.Check(context));
+  absl::Status Serve(grpc::CallbackServerContext& context, const std::shared_ptr<JoinCall>& call) {
     rpc::JoinRequest news;
-    if (!stream.Read(&news) || !news.has_hello())
-      return Invalid("a worker must begin with a hello");
-    const auto member = std::make_shared<RemoteMember>(news.hello(), secret_, context, stream);
+    if (!call->Read(news) || !news.has_hello()) return Invalid("a worker must begin with a hello");
+    const auto member = std::make_shared<RemoteMember>(news.hello(), secret_, context, call);
     RETURN_IF_ERROR(group_.Enrol(member));
-    while (stream.Read(&news)) {
+    while (call->Read(news)) {
       if (news.has_opened()) member->Dial(news.opened().data_address());
       group_.Hear(*member, news);
     }
     group_.Leave(*member);
-    member->Detach();
+    member->Dismiss();  // Calls may still hold it, and it must let go of the context.
     return absl::UnavailableError("the epoch is over");
   }
 

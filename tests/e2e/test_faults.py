@@ -97,6 +97,18 @@ def failure_of(call):
     return error.value
 
 
+def test_orders_that_a_frozen_worker_does_not_take_get_no_other_blamed(group):
+    epoch, (healthy, victim, _) = group.status()["epoch"], group.worker_pids()
+    parts = list(request(qkv(1, 3000, heads=3, dim=12), strategy="STRATEGY_HEADS"))  # A small job.
+    with open_channel(group.address) as channel:
+        os.kill(victim, signal.SIGSTOP)
+        calls = [start_stream(channel, parts) for _ in range(32)]
+        errors = [failure_of(call).details() for call in calls]
+    group.await_epoch_after(epoch)
+    assert all("rank 1" in error and "rank 0" not in error for error in errors)
+    assert healthy in group.worker_pids()
+
+
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 @pytest.mark.parametrize(("method", "phase"), MOMENTS)
 def test_a_lost_worker_fails_the_call_by_rank_and_is_replaced(method, phase, fault, group):
