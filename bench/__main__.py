@@ -1,6 +1,7 @@
 """Ringfold's benchmarks. Each prints its target and a table. Run nothing else meanwhile."""
 
 import argparse
+import platform
 import re
 import tempfile
 from collections.abc import Callable
@@ -20,6 +21,18 @@ BENCHMARKS: list[Callable[[Path], None]] = [
 ]
 
 
+def processor() -> str:
+    """A virtual machine often hides the generation from the name, so this gives its numbers too."""
+    text = Path("/proc/cpuinfo").read_text()
+    fields = dict(re.findall(r"^(model name|cpu family|model|flags)\s*: (.*)", text, re.MULTILINE))
+    if "model name" not in fields:
+        return platform.machine()
+    numbers = [f"{name} {fields[name]}" for name in ("cpu family", "model") if name in fields]
+    flags = fields.get("flags", "").split()
+    features = [flag for flag in ("avx2", "avx512f", "avx512_bf16", "amx_bf16") if flag in flags]
+    return ", ".join([fields["model name"], *numbers, *features])
+
+
 def main() -> None:
     known = {benchmark.__name__: benchmark for benchmark in BENCHMARKS}
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
@@ -27,8 +40,7 @@ def main() -> None:
     names = parser.parse_args().names or known
     if unknown := set(names) - set(known):
         parser.error(f"no benchmark is named {', '.join(sorted(unknown))}")
-    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    print(f"Processor: {model[1] if model else 'unknown'}")
+    print(f"Processor: {processor()}")
     for name in names:
         print(f"\n## {name}\n\n{' '.join(str(known[name].__doc__).split())}\n")
         with tempfile.TemporaryDirectory() as folder:
