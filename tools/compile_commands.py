@@ -28,7 +28,7 @@ def for_clang(arguments: list[str], execution_root: str) -> list[str]:
             command.append(f"{execution_root}/{argument}")
         elif argument.startswith("external/"):
             command.append(str(Path(execution_root).parents[1] / argument))
-        elif argument not in DROPPED and not argument.startswith("-frandom-seed"):
+        elif argument not in DROPPED and not argument.startswith(("-frandom-seed", "-Wa,")):
             command.append(argument)
     return command
 

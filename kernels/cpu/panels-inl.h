@@ -16,8 +16,8 @@
 // Keys come in blocks of up to 128. A block is converted to float32 once, and then used by all the
 // tile's panels, so conversion costs about a hundredth of the arithmetic. A panel's scores stay in
 // L1, and the block and the panels in L2. Each panel visits only the keys that the band lets it
-// see. The next block is prefetched a key or so for each micro-kernel, since a burst is mostly
-// dropped.
+// see. The next block is prefetched a few cache lines for each micro-kernel, since a burst is
+// dropped by some processors and stalls others.
 //
 // Where the processor can multiply pairs of bfloat16 (AVX-512 BF16), a pair takes a float's place
 // in the products of two inputs, at twice the rate and with exact products. Weights stay in
@@ -50,7 +50,8 @@ inline constexpr int kPanelVectors = 3;
 inline constexpr int64_t kPanelRows = kPanelVectors * kLanes;
 // The fallback takes the wide shape, so that every x86 machine tests both.
 inline constexpr int kColumns = HWY_REGISTERS >= 32 || HWY_TARGET == HWY_SSE2 ? 8 : 4;
-inline constexpr int64_t kLineFloats = 16;
+inline constexpr int64_t kLineFloats = 16, kLineBytes = 64;
+inline constexpr int64_t kKeysAhead = 8;  // Of a prefetch from L2.
 
 enum class Product : uint8_t {
   kPlain,
@@ -75,10 +76,11 @@ HWY_INLINE Vector MultiplyAdd(Vector row, Vector scalar, Vector sum) {
   }
 }
 
-// The micro-kernel. Calls put(c, v, the sum over i < depth of panel[i][v] * scalars[i][c]).
-template <int kVectors, Product kProduct, typename Put>
+// The micro-kernel. Calls put(c, v, the sum over i < depth of panel[i][v] * scalars[i][c]), and
+// prefetch(the scalars of step i) at each step.
+template <int kVectors, Product kProduct, typename Put, typename Prefetch = decltype([](auto) {})>
 HWY_INLINE void Multiply(const float* HWY_RESTRICT panel, const float* HWY_RESTRICT scalars,
-                         int64_t depth, Strides strides, Put put) {
+                         int64_t depth, Strides strides, Put put, Prefetch prefetch = {}) {
   Vector sums[kColumns][kVectors];
   HWY_UNROLL(8)
   for (int c = 0; c < kColumns; ++c) {
@@ -87,6 +89,7 @@ HWY_INLINE void Multiply(const float* HWY_RESTRICT panel, const float* HWY_RESTR
   }
   HWY_UNROLL(2)
   for (int64_t i = 0; i < depth; ++i, panel += strides.panel_step, scalars += strides.step) {
+    prefetch(scalars);
     Vector rows[kVectors];
     HWY_UNROLL(3)
     for (int v = 0; v < kVectors; ++v) rows[v] = hn::Load(kFloats, panel + v * kLanes);
@@ -259,7 +262,7 @@ class PanelKernel {
   // visit(panel, keys) for each panel and the keys that it may see, and then end().
   template <typename Load, typename Visit, typename End>
   HWY_INLINE void ForEachBlock(Load load, Visit visit, End end) {
-    const int64_t key_bytes = tile_.head_dim * (tile_.dtype == DType::kFloat32 ? 4 : 2);
+    const int64_t key_bytes = tile_.head_dim * element_bytes_;
     for (int64_t first = 0; first < tile_.keys; first += block_size_) {
       if (!BeginBlock(BlockAt(first))) continue;
       for (int64_t j = 0; j < block_keys_.size(); ++j) {
@@ -270,8 +273,11 @@ class PanelKernel {
       const Range seeing = tile_.band.QueriesSeeing({0, tile_.tokens}, block_keys_);
       const Range active{seeing.begin * tile_.heads / kPanelRows,
                          CeilDiv(seeing.end * tile_.heads, kPanelRows)};
+      const int64_t products = CeilDiv(block_keys_.size() + tile_.value_dim, kColumns);
+      lines_ahead_ = CeilDiv(next.size() * CeilDiv(key_value_bytes_, kLineBytes),
+                             std::max<int64_t>(1, active.size() * products));
       for (int64_t p = active.begin; p < active.end; ++p) {
-        ahead_ = next.Part(p - active.begin, active.size());
+        ahead_ = {next.Part(p - active.begin, active.size())};
         const Panel panel = PanelAt(p);
         const Range keys = tile_.band.KeysSeen(panel.tokens, block_keys_);
         if (!keys.empty() && (tile_.mask.data == nullptr || LoadAddends(panel, keys)))
@@ -290,9 +296,9 @@ class PanelKernel {
                             float* HWY_RESTRICT to, const Finish& start) {
     Finish finish = start;
     const Strides strides{kVectors * kLanes, 1, block_pitch_};
-    const int64_t depth = DepthOf(size), keys_ahead = CeilDiv(ahead_.size() * kColumns, count);
+    const int64_t depth = DepthOf(size);
     for (int64_t j = 0; j < count; j += kColumns, to += kColumns * kVectors * kLanes) {
-      Prefetch(keys_ahead);
+      PrefetchNextBlock();
       const auto put = [&](int c, int v, Vector sum) HWY_ATTR {
         hn::Store(finish(sum, v), kFloats, to + (c * kVectors + v) * kLanes);
       };
@@ -312,9 +318,14 @@ class PanelKernel {
   template <int kVectors, Product kProduct>
   HWY_NOINLINE void Accumulate(const float* weights, const float* vectors, int64_t count,
                                int64_t size, const float* HWY_RESTRICT decay,
-                               float* HWY_RESTRICT to) const {
+                               float* HWY_RESTRICT to) {
     const Strides strides{kVectors * kLanes, block_pitch_, 1};
+    // Each key's scalars are in another cache line, too far apart for the processor to foresee.
+    const auto prefetch = [ahead = kKeysAhead * block_pitch_](const float* scalars) {
+      __builtin_prefetch(scalars + ahead);
+    };
     for (int64_t d = 0; d < size; d += kColumns, to += kColumns * kVectors * kLanes) {
+      PrefetchNextBlock();
       HWY_UNROLL(24)
       for (int i = 0; i < kColumns * kVectors * kLanes; i += kLineFloats)
         __builtin_prefetch(to + i);
@@ -323,7 +334,7 @@ class PanelKernel {
             float* at = to + (c * kVectors + v) * kLanes;
             hn::Store(hn::MulAdd(hn::Load(kFloats, at), hn::Load(kFloats, decay + v * kLanes), sum),
                       kFloats, at);
-          });
+          }, prefetch);
     }
   }
 
@@ -405,13 +416,16 @@ class PanelKernel {
     return std::cmp_less(hidden_keys_.count(), keys.size());
   }
 
-  HWY_INLINE void Prefetch(int64_t keys) {
-    const int64_t bytes =
-        (tile_.head_dim + tile_.value_dim) * (tile_.dtype == DType::kFloat32 ? 4 : 2);
-    for (; keys > 0 && !ahead_.empty(); --keys, ++ahead_.begin) {
-      for (int64_t i = 0; i < bytes; i += 64)
-        __builtin_prefetch(tile_.key_values + ahead_.begin * tile_.key_stride + i, 0, 2);
+  HWY_INLINE void PrefetchNextBlock() {
+    auto [keys, offset] = ahead_;
+    for (int64_t line = 0; line < lines_ahead_ && !keys.empty(); ++line) {
+      __builtin_prefetch(tile_.key_values + keys.begin * tile_.key_stride + offset, 0, 2);
+      offset += kLineBytes;
+      if (offset < key_value_bytes_) continue;
+      offset = 0;
+      ++keys.begin;
     }
+    ahead_ = {keys, offset};
   }
 
   // key - token, which is exact because tiles are small.
@@ -473,10 +487,17 @@ class PanelKernel {
   }
 
   const int64_t block_size_, panel_floats_;
+  const int64_t element_bytes_ = SizeOf(tile_.dtype);
+  const int64_t key_value_bytes_ = (tile_.head_dim + tile_.value_dim) * element_bytes_;
   float* addends_ = nullptr;  // [key][row], from the dense mask.
   float* panel_memory_ = nullptr;
   std::bitset<kMostBlockKeys> hidden_keys_;  // Those of the block that the key mask hides.
-  Range ahead_;  // Keys of the next block that this panel has yet to prefetch.
+  // What this panel has yet to prefetch of the next block, and how much with each micro-kernel.
+  struct {
+    Range keys;
+    int64_t offset = 0;  // In the first key.
+  } ahead_;
+  int64_t lines_ahead_ = 0;
 };
 
 }  // namespace ringfold::cpu::HWY_NAMESPACE

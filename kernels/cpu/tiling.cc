@@ -13,12 +13,12 @@ namespace ringfold::cpu {
 namespace {
 
 // A tile's rows should stay in a core's L2 cache while its keys stream past.
-constexpr int64_t kTileBytes = 384 << 10, kBackwardTileBytes = 512 << 10;
+constexpr int64_t kTileBytes = 576 << 10, kBackwardTileBytes = 512 << 10;
 constexpr int64_t kRowMultiple = 48;  // Whole panels, on every instruction set.
 constexpr int64_t kMostRows = 768;
 // Enough keys that loading and folding the rows cost little, and few enough that a tile takes
 // some milliseconds, which is how far threads and portions can be uneven.
-constexpr int64_t kTileFlops = int64_t{1} << 30, kSplitFlops = int64_t{1} << 26;
+constexpr int64_t kTileFlops = int64_t{3} << 29, kSplitFlops = int64_t{1} << 26;
 constexpr int64_t kKeyMultiple = 128;
 // Backward tiles that share keys take turns too, so there must be many columns of them.
 constexpr int64_t kBackwardKeys = 2048;
