@@ -16,13 +16,13 @@ namespace ringfold::cpu {
 // Memory for workspaces and pages, with any contents. Small blocks come from the heap. Large ones
 // are mapped, so that they come in huge pages and go back to the system. But a model's layers
 // repeat one request, and new pages cost more than a copy into them. So the newest mapping is kept
-// for a moment, or until one of another size is wanted. Thread-safe.
+// for as long as the rest of a layer may take, or until one of another size is wanted. Thread-safe.
 class HostMemory {
  public:
   // It must not outlive the HostMemory.
   using Block = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
 
-  explicit HostMemory(absl::Duration keep_for = absl::Seconds(1));
+  explicit HostMemory(absl::Duration keep_for = absl::Seconds(10));
   ~HostMemory();
 
   absl::StatusOr<Block> Allocate(int64_t bytes);
