@@ -330,11 +330,13 @@ class PanelKernel {
       for (int i = 0; i < kColumns * kVectors * kLanes; i += kLineFloats)
         __builtin_prefetch(to + i);
       Multiply<kVectors, kProduct>(
-          weights, vectors + d, count, strides, [&](int c, int v, Vector sum) HWY_ATTR {
+          weights, vectors + d, count, strides,
+          [&](int c, int v, Vector sum) HWY_ATTR {
             float* at = to + (c * kVectors + v) * kLanes;
             hn::Store(hn::MulAdd(hn::Load(kFloats, at), hn::Load(kFloats, decay + v * kLanes), sum),
                       kFloats, at);
-          }, prefetch);
+          },
+          prefetch);
     }
   }
 
