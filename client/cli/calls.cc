@@ -35,7 +35,7 @@ void PrintSummary(const v1::Summary& summary, double seconds) {
   std::cerr << absl::StrFormat(
       "%s on %d worker%s in %s: upload %s, compute %s",
       summary.strategy() == v1::STRATEGY_UNSPECIFIED ? "merge" : StrategyLabel(summary),
-      summary.ranks_size(), summary.ranks_size() == 1 ? "" : "s", FormatSeconds(seconds),
+      summary.workers(), summary.workers() == 1 ? "" : "s", FormatSeconds(seconds),
       FormatSeconds(phases.upload()), FormatSeconds(phases.compute()));
   if (summary.flops() > 0)
     std::cerr << absl::StrFormat(" (%.1f GFLOP/s)", summary.flops() / phases.compute() / 1e9);

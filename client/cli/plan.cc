@@ -15,6 +15,7 @@
 #include "engine/base/util.h"
 #include "engine/problem/visibility.h"
 #include "engine/schedule/verifier.h"
+#include "engine/strategy/crew.h"
 #include "engine/strategy/paths.h"
 #include "kernels/cpu/cpu_backend.h"
 #include "server/common/host.h"
@@ -79,7 +80,9 @@ struct Row {
 };
 
 void Print(const std::vector<Row>& rows, std::optional<size_t> chosen, const Setting& setting,
-           double flops, const PlanFlags& flags) {
+           const Problem& problem, const PlanFlags& flags) {
+  const double flops = CountFlops(problem);
+  const int crew = CrewSize(problem, setting.world, setting.hardware);
   const auto fits = [&](const Row& row) { return Fits(row.estimate, setting.hardware); };
   if (flags.json) {
     Json strategies = Json::array();
@@ -97,6 +100,7 @@ void Print(const std::vector<Row>& rows, std::optional<size_t> chosen, const Set
                             {"fits", fits(row)}});
     }
     PrintJson({{"workers", setting.world},
+               {"workers_worth_using", crew},
                {"flops", flops},
                {"hardware", ToJson(ToMessage(setting.hardware))},
                {"chosen", chosen ? Json(rows[*chosen].strategy.Label()) : Json()},
@@ -122,6 +126,12 @@ void Print(const std::vector<Row>& rows, std::optional<size_t> chosen, const Set
   std::cout << "\nTo the time, add the client's transfer by one of the three paths.\nBalance is "
                "the busiest rank's work over the mean."
             << (flags.verify ? " The verifier passed every schedule." : "") << "\n";
+  if (flags.strategy == "auto" && crew < setting.world) {
+    std::cout << absl::StrFormat(
+        "The request is small, so auto would give it to only %d of the workers, unless it is "
+        "direct.\nFor that plan, use --workers %d.\n",
+        crew, crew);
+  }
 }
 
 }  // namespace
@@ -162,7 +172,7 @@ absl::Status Run(const PlanFlags& flags) {
     for (const Span& span : timeline) *spans.Add() = ToMessage(span);
     RETURN_IF_ERROR(WriteTrace(spans, "simulated " + strategy.Label(), *trace));
   }
-  Print(rows, chosen, setting, CountFlops(problem), flags);
+  Print(rows, chosen, setting, problem, flags);
   return absl::OkStatus();
 }
 

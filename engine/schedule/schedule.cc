@@ -86,4 +86,13 @@ int64_t BytesOf(const Schedule& schedule, const Exchange::Message& message) {
   return schedule.buffers[message.buffer].BytesOf(message.offsets).size();
 }
 
+void ShiftPeers(Schedule& schedule, int first_rank) {
+  for (Step& step : schedule.steps) {
+    if (auto* exchange = std::get_if<Exchange>(&step.operation)) {
+      for (Exchange::Message& send : exchange->sends) send.peer += first_rank;
+      for (Exchange::Message& receive : exchange->receives) receive.peer += first_rank;
+    }
+  }
+}
+
 }  // namespace ringfold

@@ -203,6 +203,9 @@ PartialFormat FormatOf(const Problem& problem, size_t partial);
 
 int64_t BytesOf(const Schedule& schedule, const Exchange::Message& message);
 
+// Fits a schedule to ranks that begin at `first_rank` of a larger group.
+void ShiftPeers(Schedule& schedule, int first_rank);
+
 }  // namespace ringfold
 
 #endif  // RINGFOLD_ENGINE_SCHEDULE_SCHEDULE_H_

@@ -10,13 +10,6 @@ namespace {
 
 double Real(int64_t count) { return static_cast<double>(count); }
 
-// The softmax costs each pair about as much as this many operations of the products. A hardware
-// profile's rates are for heads of 128, with that cost included.
-constexpr double kSoftmaxFlops = 48;
-double CostOfPair(const Problem& problem) {
-  return (Real(problem.flops_per_pair()) + kSoftmaxFlops) * 512 / (512 + kSoftmaxFlops);
-}
-
 // One rank's two lanes, played forward in time.
 class RankClock {
  public:
@@ -135,9 +128,7 @@ class RankClock {
     const double useful = Real(pairs) * Real(heads.size());
     const double wasted = Real(query_rows + key_rows) * Real(hardware_.tile) / 2;
     pairs_ += useful;
-    const double rate =
-        problem_.dtype == DType::kFloat32 ? hardware_.float32_flops : hardware_.flops;
-    return (useful + wasted) * CostOfPair(problem_) / rate +
+    return (useful + wasted) * PairSeconds(problem_, hardware_) +
            Streaming(query_rows * buffer(attend.state.out).row_bytes +
                      key_rows * buffer(attend.key_values).row_bytes / 2);
   }
@@ -176,6 +167,14 @@ void PriceTensors(std::span<const WireTensor> tensors, std::vector<Port> Schedul
 }
 
 }  // namespace
+
+double PairSeconds(const Problem& problem, const Hardware& hardware) {
+  // The softmax costs each pair about as much as this many operations of the products. A hardware
+  // profile's rates are for heads of 128, with that cost included.
+  constexpr double kSoftmaxFlops = 48;
+  const double rate = problem.dtype == DType::kFloat32 ? hardware.float32_flops : hardware.flops;
+  return (Real(problem.flops_per_pair()) + kSoftmaxFlops) * 512 / (512 + kSoftmaxFlops) / rate;
+}
 
 Estimate Predict(const Problem& problem, std::span<const Schedule> schedules,
                  const Hardware& hardware, std::vector<Span>* timeline) {

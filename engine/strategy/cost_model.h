@@ -25,6 +25,9 @@ struct Estimate {
   double seconds() const { return run_seconds + client_seconds; }
 };
 
+// For one query and one key of one head.
+double PairSeconds(const Problem& problem, const Hardware& hardware);
+
 // Also appends the predicted steps to `timeline`, if it is given.
 Estimate Predict(const Problem& problem, std::span<const Schedule> schedules,
                  const Hardware& hardware, std::vector<Span>* timeline = nullptr);

@@ -9,6 +9,7 @@
 #include "engine/base/util.h"
 #include "engine/problem/visibility.h"
 #include "engine/schedule/verifier.h"
+#include "engine/strategy/crew.h"
 #include "engine/strategy/plan.h"
 #include "gmock/gmock.h"
 #include "tests/support/local_group.h"
@@ -226,6 +227,24 @@ TEST(PlanTest, AutoTakesASlowerPlanIfOnlyThatFits) {
   const absl::Status refusal = ChoosePlan(problem, {}, 16, hardware).status();
   EXPECT_EQ(refusal.code(), absl::StatusCode::kResourceExhausted);
   EXPECT_THAT(refusal.message(), testing::HasSubstr("1.0 MiB"));
+}
+
+TEST(CrewTest, GrowsWithTheWorkUntilItIsTheGroup) {
+  std::vector<int> sizes;
+  for (int64_t tokens = 1; tokens <= k128K; tokens += 1 + tokens / 4) {
+    const Problem problem = MakeOutline({.queries = tokens, .head_dim = 128}, kCausal).ToProblem();
+    const int size = CrewSize(problem, 12, Cpu());
+    if (sizes.empty() || size != sizes.back()) sizes.push_back(size);
+  }
+  EXPECT_THAT(sizes, testing::ElementsAre(1, 2, 4, 8, 12));
+}
+
+TEST(CrewTest, TakesTheLeastLoadedRanksAtAMultipleOfItsSize) {
+  const std::vector<int64_t> loads = {5, 0, 0, 3, 3, 0, 0};
+  EXPECT_EQ(PlaceCrew(1, loads), (Range{1, 2}));
+  EXPECT_EQ(PlaceCrew(2, loads), (Range{2, 4}));
+  EXPECT_EQ(PlaceCrew(4, loads), (Range{0, 4}));
+  EXPECT_EQ(PlaceCrew(7, loads), (Range{0, 7}));
 }
 
 TEST(PlanTest, SlicesJoinShortRoundsAndCutLongOnes) {

@@ -9,6 +9,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "engine/base/status.h"
 #include "engine/problem/visibility.h"
+#include "engine/strategy/crew.h"
 #include "proto/chunk_order.h"
 
 namespace ringfold {
@@ -127,15 +128,15 @@ class Job {
     return absl::OkStatus();
   }
 
-  absl::StatusOr<Plan> Choose(const Hardware& hardware) const {
-    const int world = context_.epoch.world();
+  absl::StatusOr<Plan> ChooseFor(int world, const Hardware& hardware) const {
     // No step is like another.
     if (context_.choices == nullptr || request_.strategy.kind != Strategy::kAuto ||
         start_.spec().has_step() ||
         start_.ByteSizeLong() + descriptors_.size() > ChoiceMemo::kLongestKey)
       return ChoosePlan(problem_, request_.strategy, world, hardware);
-    const std::string key = absl::StrCat(hardware.memory_bytes, " ", descriptors_.size(), " ",
-                                         descriptors_, start_.spec().SerializeAsString());
+    const std::string key =
+        absl::StrCat(world, " ", hardware.memory_bytes, " ", descriptors_.size(), " ", descriptors_,
+                     start_.spec().SerializeAsString());
     if (const std::optional<Strategy> choice = context_.choices->Find(key))
       return ChoosePlan(problem_, *choice, world, hardware);
     ASSIGN_OR_RETURN(Plan plan, ChoosePlan(problem_, request_.strategy, world, hardware));
@@ -143,16 +144,32 @@ class Job {
     return plan;
   }
 
+  absl::StatusOr<Plan> Choose(const Hardware& hardware) const {
+    const int world = context_.epoch.world();
+    // Whoever names a strategy, or sends shards directly, means the whole group.
+    if (request_.strategy.kind != Strategy::kAuto || request_.transfer.has_direct())
+      return ChooseFor(world, hardware);
+    const int size = CrewSize(problem_, world, hardware);
+    absl::StatusOr<Plan> plan = ChooseFor(size, hardware);
+    if (size < world && absl::IsResourceExhausted(plan.status())) return ChooseFor(world, hardware);
+    return plan;
+  }
+
   absl::Status MakePlan() {
     ASSIGN_OR_RETURN(problem_, request_.Build(descriptors_.Flatten()));
     Hardware hardware = context_.hardware;
-    const int64_t kept = std::ranges::max(context_.admission.load().kept);
+    const Admission::Load load = context_.admission.load();
+    const int64_t kept = std::ranges::max(load.kept);
     hardware.memory_bytes -= kept;
     absl::StatusOr<Plan> plan = Choose(hardware);
     if (absl::IsResourceExhausted(plan.status()) && kept > 0)
       return absl::ResourceExhaustedError(
           absl::StrCat(plan.status().message(), ", after ", FormatBytes(kept), " for contexts"));
     ASSIGN_OR_RETURN(plan_, std::move(plan));
+    const auto size = static_cast<int>(plan_.schedules.size());
+    crew_ = PlaceCrew(size, load.reserved);
+    start_.set_first_rank(static_cast<int>(crew_.begin));
+    start_.set_crew_size(size);
     start_.set_descriptors(std::exchange(descriptors_, absl::Cord()));
     start_.set_strategy(plan_.strategy.kind);
     start_.set_ulysses_degree(plan_.strategy.ulysses_degree);
@@ -168,10 +185,11 @@ class Job {
     }
     summary_.set_predicted_compute_seconds(plan_.estimate.run_seconds);
     summary_.set_predicted_transfer_seconds(plan_.estimate.client_seconds);
-    for (const Schedule& schedule : plan_.schedules) {
-      workspaces_.push_back(schedule.workspace_bytes);
-      summary_.add_ranks()->set_workspace_bytes(schedule.workspace_bytes);
-    }
+    summary_.set_workers(size);
+    workspaces_.resize(context_.epoch.world());
+    std::ranges::transform(plan_.schedules, workspaces_.begin() + crew_.begin,
+                           &Schedule::workspace_bytes);
+    for (const int64_t bytes : workspaces_) summary_.add_ranks()->set_workspace_bytes(bytes);
     return transfers_.emplace(request_, problem_, plan_.schedules, context_.detours, call_, *this)
         .Announce();
   }
@@ -186,7 +204,7 @@ class Job {
   absl::Status Compute() {
     RETURN_IF_ERROR(call_.Check());
     return context_.epoch.sequencer().Run(
-        id_, plan_.estimate,
+        id_, crew_, plan_.estimate,
         [&](double fraction) {
           if (request_.reporting.progress()) call_.Report(fraction);
           return call_.Check();
@@ -212,6 +230,7 @@ class Job {
   rpc::StartJob start_;
   Problem problem_;
   Plan plan_;
+  Range crew_;
   std::vector<int64_t> workspaces_;  // Bytes, by rank.
   std::optional<Transfers> transfers_;
 };

@@ -12,10 +12,11 @@ namespace ringfold {
 float GapOf(const Problem& problem) { return problem.is_backward() ? 0 : kMinusInfinity; }
 
 Router::Router(Epoch& epoch, const Problem& problem, std::span<const Schedule> schedules,
-               bool is_small)
+               int first_rank, bool is_small)
     : epoch_(epoch),
       problem_(problem),
       schedules_(schedules),
+      first_rank_(first_rank),
       inputs_(FindHolders(problem.inputs, &Schedule::inputs)),
       small_(is_small ? schedules.size() : 0),
       received_(schedules.size()) {}
@@ -25,13 +26,13 @@ Router::~Router() {
   rpc::JoinResponse order;
   order.set_epoch(epoch_.id());
   order.set_drop_job(*to_drop_);
-  for (int rank = 0; rank < epoch_.world(); ++rank) epoch_.member(rank).Send(order);
+  for (int rank = 0; rank < crew_size(); ++rank) epoch_.member(first_rank_ + rank).Send(order);
 }
 
 std::vector<std::vector<Router::Holder>> Router::FindHolders(
     std::span<const WireTensor> tensors, std::vector<Port> Schedule::* ports) const {
   std::vector<std::vector<Holder>> holders(tensors.size());
-  for (int rank = 0; rank < std::ssize(schedules_); ++rank) {
+  for (int rank = 0; rank < crew_size(); ++rank) {
     for (const Port& port : schedules_[rank].*ports) {
       holders[port.tensor].push_back(
           {rank, WireCursor(tensors[port.tensor], schedules_[rank], port)});
@@ -43,8 +44,8 @@ std::vector<std::vector<Router::Holder>> Router::FindHolders(
 absl::Status Router::Start(const rpc::StartJob& start) {
   for (rpc::SmallJob& job : small_) *job.mutable_start() = start;
   if (!small_.empty()) return absl::OkStatus();
-  for (int rank = 0; rank < epoch_.world(); ++rank)
-    streams_.push_back(epoch_.member(rank).OpenJob());
+  for (int rank = 0; rank < crew_size(); ++rank)
+    streams_.push_back(epoch_.member(first_rank_ + rank).OpenJob());
   rpc::RunJobRequest message;
   *message.mutable_start() = start;
   return Broadcast(std::move(message));
@@ -82,13 +83,13 @@ absl::Status Router::Route(int input, int64_t offset, const absl::Cord& bytes) {
 absl::StatusOr<rpc::Tally> Router::Poll(rpc::RunJobRequest question) {
   RETURN_IF_ERROR(Broadcast(std::move(question)));
   rpc::Tally sum;
-  for (int rank = 0; rank < epoch_.world(); ++rank) {
+  for (int rank = 0; rank < crew_size(); ++rank) {
     rpc::RunJobResponse reply;
     RETURN_IF_ERROR(Explain(rank, streams_[rank]->Read(reply)));
     sum.set_direct_bytes(sum.direct_bytes() + reply.tally().direct_bytes());
     if (!reply.tally().missing().empty())
-      absl::StrAppend(sum.mutable_missing(), sum.missing().empty() ? "" : "; ", "rank ", rank,
-                      " lacks ", reply.tally().missing());
+      absl::StrAppend(sum.mutable_missing(), sum.missing().empty() ? "" : "; ", "rank ",
+                      first_rank_ + rank, " lacks ", reply.tally().missing());
   }
   return sum;
 }
@@ -158,7 +159,7 @@ absl::Status Router::Collect(std::span<const int> wanted,
 absl::StatusOr<absl::Cord> Router::Receive(int rank, int64_t size) {
   absl::Cord& received = received_[rank];
   while (std::ssize(received) < size) {
-    if (streams_.empty()) return epoch_.Blame({rank}, "gave too little output");
+    if (streams_.empty()) return epoch_.Blame({first_rank_ + rank}, "gave too little output");
     rpc::RunJobResponse message;
     RETURN_IF_ERROR(Explain(rank, streams_[rank]->Read(message)));
     received.Append(message.data().bytes());
@@ -173,8 +174,8 @@ absl::Status Router::Explain(int rank, const absl::Status& status) {
   // A worker that cannot reserve a workspace, or that a client has misused, is otherwise well.
   if (absl::IsResourceExhausted(status) || absl::IsInvalidArgument(status) ||
       absl::IsFailedPrecondition(status))
-    return {status.code(), absl::StrCat("rank ", rank, ": ", status.message())};
-  return epoch_.Blame({rank}, absl::StrCat("failed: ", status.message()));
+    return {status.code(), absl::StrCat("rank ", first_rank_ + rank, ": ", status.message())};
+  return epoch_.Blame({first_rank_ + rank}, absl::StrCat("failed: ", status.message()));
 }
 
 }  // namespace ringfold

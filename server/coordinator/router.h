@@ -24,9 +24,11 @@ float GapOf(const Problem& problem);
 // Destroying it frees the job on the workers.
 class Router {
  public:
-  // All the arguments must outlive it. A *small* job goes whole, with its first slice, and
+  // All the arguments must outlive it. The schedules are those of the ranks from `first_rank`, and
+  // here a rank is an index into them. A *small* job goes whole, with its first slice, and
   // its outputs come back with the last. It may only Route and Collect.
-  Router(Epoch& epoch, const Problem& problem, std::span<const Schedule> schedules, bool is_small);
+  Router(Epoch& epoch, const Problem& problem, std::span<const Schedule> schedules, int first_rank,
+         bool is_small);
   ~Router();
 
   absl::Status Start(const rpc::StartJob& start);
@@ -49,6 +51,7 @@ class Router {
     WireCursor cursor;
   };
 
+  int crew_size() const { return static_cast<int>(schedules_.size()); }
   std::vector<std::vector<Holder>> FindHolders(std::span<const WireTensor> tensors,
                                                std::vector<Port> Schedule::* ports) const;
   absl::Status Broadcast(rpc::RunJobRequest message);
@@ -59,6 +62,7 @@ class Router {
   Epoch& epoch_;
   const Problem& problem_;
   const std::span<const Schedule> schedules_;
+  const int first_rank_;
   std::vector<std::vector<Holder>> inputs_;  // By tensor.
   std::vector<std::unique_ptr<JobStream>> streams_;
   std::vector<rpc::SmallJob> small_;  // By rank, in the place of the streams.

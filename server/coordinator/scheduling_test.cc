@@ -72,7 +72,7 @@ class SequencerTest : public testing::Test {
     auto result = std::async(std::launch::async, [this, job, slices, started] {
       const Estimate estimate{.round_seconds = std::vector(slices, Sequencer::kSliceSeconds)};
       return sequencer_.Run(
-          job, estimate,
+          job, {0, 2}, estimate,
           [&](double) {
             if (!started->HasBeenNotified()) started->Notify();
             if (!cancel_.HasBeenNotified()) return absl::OkStatus();

@@ -13,10 +13,10 @@ constexpr size_t kMostInFlight = 32;
 
 }  // namespace
 
-absl::Status Sequencer::Run(int64_t id, const Estimate& estimate,
+absl::Status Sequencer::Run(int64_t id, Range crew, const Estimate& estimate,
                             absl::FunctionRef<absl::Status(double)> progress, v1::Summary& summary,
                             Cargo cargo) {
-  Job job{id, Slicer(estimate, kSliceSeconds), summary, cargo};
+  Job job{id, crew, Slicer(estimate, kSliceSeconds), summary, cargo};
   const double total_seconds = job.slicer.remaining_seconds();
   while (summary.ranks_size() < world_) summary.add_ranks();
 
@@ -54,7 +54,8 @@ void Sequencer::OnSliceDone(int rank, const rpc::SliceDone& done) {
                                           done.usage().exposed_communication_seconds());
   usage.set_sent_bytes(usage.sent_bytes() + done.usage().sent_bytes());
   flight.job->summary.mutable_timeline()->MergeFrom(done.spans());
-  if (!done.outputs().empty()) flight.job->cargo.outputs[rank] = done.outputs();
+  if (!done.outputs().empty())
+    flight.job->cargo.outputs[rank - flight.job->crew.begin] = done.outputs();
   flight.busy_seconds = std::max(flight.busy_seconds, done.usage().compute_seconds());
 
   for (; !flights_.empty() && flights_.front().ranks_left == 0; flights_.pop_front()) {
@@ -84,7 +85,7 @@ void Sequencer::Dispatch() {
     Job& job = **turn;
     const Slicer::Cut cut = job.slicer.Next(job.slowness());
     if (job.slicer.done()) jobs_.erase(turn);
-    flights_.push_back({&job, cut.seconds, world_});
+    flights_.push_back({&job, cut.seconds, job.crew.size()});
     ++job.in_flight;
     seconds += cut.seconds * job.slowness();
 
@@ -96,10 +97,10 @@ void Sequencer::Dispatch() {
     order.set_portion(cut.slice.portion.index);
     order.set_portions(cut.slice.portion.count);
     const std::span<rpc::SmallJob> inputs = std::exchange(job.cargo.inputs, {});
-    for (int rank = 0; rank < world_; ++rank) {
+    for (int64_t i = 0; i < job.crew.size(); ++i) {
       rpc::RunSlice own = order;
-      if (!inputs.empty()) *own.mutable_small_job() = std::move(inputs[rank]);
-      send_(rank, std::move(own));
+      if (!inputs.empty()) *own.mutable_small_job() = std::move(inputs[i]);
+      send_(static_cast<int>(job.crew.begin + i), std::move(own));
     }
   }
 }

@@ -16,15 +16,16 @@
 
 namespace ringfold {
 
-// Puts the slices of all jobs in the one order that every rank follows. It keeps a few in flight,
-// so that no rank idles, and no more, so that a new job or a cancellation takes effect soon.
-// Turns go alternately to the oldest job and to the one nearest its end: short jobs pass long
-// ones, and none starves. Thread-safe.
+// Puts the slices of all jobs in one order, which each rank follows for those that it has a part
+// in. It keeps a few in flight, so that no rank idles, and no more, so that a new job or a
+// cancellation takes effect soon. Turns go alternately to the oldest job and to the one nearest its
+// end: short jobs pass long ones, and none starves. Thread-safe.
 class Sequencer {
  public:
   static constexpr double kSliceSeconds = 0.15;
 
-  // What a small job sends with its first slice, and gets with its last. Both are by rank.
+  // What a small job sends with its first slice, and gets with its last. Both are by its crew's
+  // ranks.
   struct Cargo {
     std::span<rpc::SmallJob> inputs;
     std::span<absl::Cord> outputs;
@@ -34,11 +35,11 @@ class Sequencer {
   using Send = std::function<void(int rank, rpc::RunSlice)>;
   Sequencer(int world, Send send) : world_(world), send_(std::move(send)) {}
 
-  // Runs a job that is small, or loaded on every rank, adding what the ranks report to `summary`.
+  // Runs a job that is small, or loaded on all its crew, adding what the ranks report to `summary`.
   // Several times a second it tells `progress` the fraction done, and an error from that cancels
   // the job between two slices. Unless the sequencer is aborted, no slice is in flight when it
   // returns.
-  absl::Status Run(int64_t job, const Estimate& estimate,
+  absl::Status Run(int64_t job, Range crew, const Estimate& estimate,
                    absl::FunctionRef<absl::Status(double)> progress, v1::Summary& summary,
                    Cargo cargo = {});
 
@@ -50,6 +51,7 @@ class Sequencer {
  private:
   struct Job {
     int64_t id;
+    Range crew;
     Slicer slicer;
     v1::Summary& summary;
     Cargo cargo;
@@ -68,7 +70,7 @@ class Sequencer {
   struct Flight {
     Job* job;
     double seconds;
-    int ranks_left;
+    int64_t ranks_left;
     double busy_seconds = 0;
   };
 
@@ -80,6 +82,8 @@ class Sequencer {
   absl::Mutex mutex_;
   absl::Status status_ ABSL_GUARDED_BY(mutex_);
   std::list<Job*> jobs_ ABSL_GUARDED_BY(mutex_);  // With slices to send, oldest first.
+  // They land in order, even on different crews. So a rank that hangs soon halts the whole group,
+  // which is how it is noticed.
   std::deque<Flight> flights_ ABSL_GUARDED_BY(mutex_);
   int64_t next_sequence_ ABSL_GUARDED_BY(mutex_) = 0;
 };

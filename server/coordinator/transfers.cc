@@ -160,7 +160,8 @@ bool Transfers::IsSmall(const rpc::StartJob& start) const {
 
 absl::Status Transfers::Upload(Epoch& epoch, rpc::StartJob start, ChunkOrder& order) {
   if (is_direct_) start.set_ticket(RandomHex(16));
-  router_ = std::make_unique<Router>(epoch, problem_, schedules_, IsSmall(start));
+  router_ =
+      std::make_unique<Router>(epoch, problem_, schedules_, start.first_rank(), IsSmall(start));
   RETURN_IF_ERROR(router_->Start(start));
   start.clear_descriptors();
   if (is_direct_) RETURN_IF_ERROR(Place(start.ticket()));

@@ -47,7 +47,7 @@ absl::Status Session::Connect(const rpc::Form& form) {
   RETURN_IF_ERROR(reference::CheckExchange(*device_.backend, *device_.transport, rank_, world));
   {
     const absl::MutexLock lock(mutex_);
-    world_ = world;
+    connected_ = true;
   }
   rpc::JoinRequest news;
   news.mutable_connected();
@@ -72,7 +72,7 @@ absl::Status Session::Run(const rpc::RunSlice& order) {
   if (found == jobs_.end()) return absl::InternalError("a slice came for an unknown job");
   const std::shared_ptr<RankJob> job = found->second.job;
   const bool wants_timeline = found->second.wants_timeline;
-  slices_.end = order.sequence() + 1;
+  slices_.push_back(order.sequence());
   lock.Release();
   return job->Launch(
       {{order.first_round(), order.end_round()}, {order.portion(), order.portions()}},
@@ -86,7 +86,7 @@ absl::Status Session::Run(const rpc::RunSlice& order) {
           done.set_sequence(sequence);
           WriteUsage(*std::move(usage), rank_, wants_timeline, done);
           const absl::MutexLock done_lock(mutex_);
-          slices_.begin = sequence + 1;
+          std::erase(slices_, sequence);
         } else {
           news.set_failure(status.message());
         }
@@ -148,22 +148,21 @@ absl::StatusOr<PageMemory> Session::FindPages(const rpc::StepSpec& step, Pages& 
 }
 
 absl::StatusOr<std::shared_ptr<RankJob>> Session::Open(int64_t epoch, const rpc::StartJob& start) {
-  int world = 0;
-  {
-    const absl::MutexLock lock(mutex_);
-    if (closed_ || epoch != epoch_ || world_ == 0) return EpochIsOver();
-    world = world_;
-  }
+  if (const absl::MutexLock lock(mutex_); closed_ || epoch != epoch_ || !connected_)
+    return EpochIsOver();
   ASSIGN_OR_RETURN(const Request request, ReadRequest(start.spec()));
   ASSIGN_OR_RETURN(Problem built, request.Build(std::string(start.descriptors())));
   const auto problem = std::make_shared<const Problem>(std::move(built));
   const Strategy strategy{static_cast<Strategy::Kind>(start.strategy()), start.ulysses_degree()};
+  Schedule schedule =
+      MakePlanner(*problem, strategy, start.crew_size())(rank_ - start.first_rank());
+  ShiftPeers(schedule, start.first_rank());
 
   Entry entry{.wants_timeline = request.reporting.timeline()};
   ASSIGN_OR_RETURN(PageMemory pages, FindPages(start.spec().step(), entry.new_pages));
   ASSIGN_OR_RETURN(std::shared_ptr<Execution> execution,
-                   Execution::Create(problem, MakePlanner(*problem, strategy, world)(rank_),
-                                     *device_.backend, *device_.transport, std::move(pages)));
+                   Execution::Create(problem, std::move(schedule), *device_.backend,
+                                     *device_.transport, std::move(pages)));
   entry.job = std::make_shared<RankJob>(std::move(execution), request);
   const absl::MutexLock lock(mutex_);
   if (!start.ticket().empty()) tickets_[entry.ticket_digest = Digest(start.ticket())] = start.job();
@@ -191,7 +190,7 @@ void Session::Drop(int64_t id) {
 void Session::Describe(rpc::Heartbeat& heartbeat) {
   heartbeat.set_activity(device_.backend->activity() + device_.transport->activity());
   const absl::MutexLock lock(mutex_);
-  if (!slices_.empty()) heartbeat.set_slice(slices_.begin);
+  if (!slices_.empty()) heartbeat.set_slice(slices_.front());
 }
 
 void Session::Close() {

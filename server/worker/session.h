@@ -2,6 +2,7 @@
 #define RINGFOLD_SERVER_WORKER_SESSION_H_
 
 #include <cstdint>
+#include <deque>
 #include <functional>
 #include <memory>
 
@@ -65,8 +66,8 @@ class Session {
   const Report report_;
 
   absl::Mutex mutex_;
-  Range slices_ ABSL_GUARDED_BY(mutex_);  // The sequence numbers of those under way.
-  int world_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::deque<int64_t> slices_ ABSL_GUARDED_BY(mutex_);  // The sequence numbers of those under way.
+  bool connected_ ABSL_GUARDED_BY(mutex_) = false;
   bool closed_ ABSL_GUARDED_BY(mutex_) = false;
   Pages pages_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<int64_t, Entry> jobs_ ABSL_GUARDED_BY(mutex_);

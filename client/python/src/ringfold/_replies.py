@@ -59,6 +59,8 @@ class Summary:
     predicted_transfer_seconds: float
     ranks: tuple[RankUsage, ...]
     timeline: tuple[Span, ...]
+    workers: int
+    """How many of the ranks were given the request."""
 
 
 @dataclass(frozen=True, kw_only=True)

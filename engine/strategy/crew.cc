@@ -1,0 +1,50 @@
+#include "engine/strategy/crew.h"
+
+#include <numeric>
+
+#include "engine/problem/visibility.h"
+#include "engine/strategy/cost_model.h"
+
+namespace ringfold {
+namespace {
+
+// What one more rank adds to a call. It is spent in gRPC and Linux, whatever the device.
+constexpr double kRankSeconds = 200e-6;
+
+// The work that ranks can share: the arithmetic, and the second of the tensors' two hops.
+double SharedSeconds(const Problem& problem, const Hardware& hardware) {
+  double pairs = 0, bytes = 0;
+  for (const Sequence& sequence : problem.sequences)
+    pairs += static_cast<double>(VisiblePairs(problem, sequence));
+  for (const auto* tensors : {&problem.inputs, &problem.outputs}) {
+    for (const WireTensor& tensor : *tensors) bytes += static_cast<double>(tensor.info.bytes());
+  }
+  return pairs * static_cast<double>(problem.heads) * PairSeconds(problem, hardware) +
+         bytes / hardware.client_bytes / 2;
+}
+
+}  // namespace
+
+int CrewSize(const Problem& problem, int world, const Hardware& hardware) {
+  if (problem.kind == Problem::Kind::kStep) return world;  // Its keys are in place.
+  const double shared = SharedSeconds(problem, hardware);
+  const auto seconds = [&](int size) { return shared / size + kRankSeconds * size; };
+  int best = world;
+  for (int size = 1; size < world; size *= 2) {
+    if (seconds(size) < seconds(best)) best = size;
+  }
+  return best;
+}
+
+Range PlaceCrew(int size, std::span<const int64_t> loads) {
+  const auto load_of = [&](Range crew) {
+    return std::reduce(loads.begin() + crew.begin, loads.begin() + crew.end);
+  };
+  Range best{0, size};
+  for (int64_t end = int64_t{2} * size; end <= std::ssize(loads); end += size) {
+    if (const Range crew{end - size, end}; load_of(crew) < load_of(best)) best = crew;
+  }
+  return best;
+}
+
+}  // namespace ringfold

@@ -1,0 +1,25 @@
+// A crew is the consecutive ranks that run one job. Each rank costs the coordinator a message each
+// way, so a small job is done sooner by a few, and leaves the others to other jobs.
+
+#ifndef RINGFOLD_ENGINE_STRATEGY_CREW_H_
+#define RINGFOLD_ENGINE_STRATEGY_CREW_H_
+
+#include <cstdint>
+#include <span>
+
+#include "engine/problem/problem.h"
+#include "engine/strategy/hardware.h"
+
+namespace ringfold {
+
+// How many ranks the problem is worth: a power of two, or all. It plans nothing, so it is quick on
+// any group.
+int CrewSize(const Problem& problem, int world, const Hardware& hardware);
+
+// The least loaded ranks for a crew, given each rank's load. It begins at a multiple of its size,
+// and so straddles no more nodes than it must. Ties go to the first, whose caches are warm.
+Range PlaceCrew(int size, std::span<const int64_t> loads);
+
+}  // namespace ringfold
+
+#endif  // RINGFOLD_ENGINE_STRATEGY_CREW_H_
