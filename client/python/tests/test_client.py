@@ -272,6 +272,8 @@ def test_asyncio(server, qkv):
         ({"diagonal": True}, "diagonal is True"),
         ({"diagonal": 2**63}, "64-bit integer"),
         ({"scale": "1"}, "scale is '1'; expected a number"),
+        ({"scale": 10**400}, "expected a number that fits in a float"),
+        ({"seed": 10**5000}, "seed is too long to show; expected an integer"),
         ({"scale": math.nan}, "scale is nan"),
         ({"scale": torch.ones((), requires_grad=True)}, "scale is tensor"),
         ({"strategy": "fast"}, "expected one of auto, ring"),

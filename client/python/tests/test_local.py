@@ -70,6 +70,9 @@ client = ringfold.local(workers=1)
 if os.fork() == 0:
     sys.exit()  # Which must leave the service to the parent.
 os.wait()
+if os.fork() == 0:
+    sys.stdin.read()  # Nor must a child that outlives the parent keep the service alive.
+    os._exit(0)
 print(client.status().workers[0].pid, flush=True)
 sys.stdin.read()
 """
@@ -82,6 +85,7 @@ def test_it_stops_with_its_owner(status):
         pids = processes(int(owner.stdout.readline()))
         if status != 0:
             owner.kill()
+            wait_for(lambda: not any(map(is_running, pids)))
     assert owner.returncode == status
     wait_for(lambda: not any(map(is_running, pids)))
 

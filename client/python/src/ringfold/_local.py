@@ -11,7 +11,7 @@ import subprocess
 import tempfile
 import weakref
 from collections.abc import Sequence
-from typing import Literal
+from typing import IO, Literal
 
 from ringfold import _options
 from ringfold._client import Client
@@ -19,6 +19,17 @@ from ringfold._errors import InvalidArgumentError, UnavailableError
 
 _START_SECONDS, _STOP_SECONDS = 600, 10
 _USAGE_ERROR = 2  # The program's exit status.
+
+# The guards' inputs. A forked child that kept one open would keep the service alive.
+_lifelines: weakref.WeakSet[IO[bytes]] = weakref.WeakSet()
+
+
+def _close_lifelines() -> None:
+    for lifeline in _lifelines:
+        lifeline.close()
+
+
+os.register_at_fork(after_in_child=_close_lifelines)
 
 
 class _Service:
@@ -62,6 +73,8 @@ class _Service:
             )
             stack.enter_context(self._guard)
             stack.callback(os.killpg, self._server.pid, signal.SIGKILL)
+            assert self._guard.stdin is not None
+            _lifelines.add(self._guard.stdin)
 
             assert self._server.stdout is not None
             output = select.poll()

@@ -128,7 +128,11 @@ class ContextOptions(CallOptions, total=False):
 
 
 def invalid(name: str, value: object, expected: str) -> InvalidArgumentError:
-    return InvalidArgumentError(f"{name} is {value!r:.100}; expected {expected}")
+    try:
+        shown = f"{value!r:.100}"
+    except ValueError:  # Python refuses to print an integer of thousands of digits.
+        shown = "too long to show"
+    return InvalidArgumentError(f"{name} is {shown}; expected {expected}")
 
 
 def _scalar(value: Any) -> object:
@@ -154,7 +158,10 @@ def integer(name: str, value: object, bits: int = 64) -> int:
 def number(name: str, value: object) -> float:
     if isinstance(plain := _scalar(value), bool) or not isinstance(plain, numbers.Real):
         raise invalid(name, value, "a number")
-    return float(plain)
+    try:
+        return float(plain)
+    except OverflowError:
+        raise invalid(name, value, "a number that fits in a float") from None
 
 
 def integers(name: str, value: object) -> list[int]:
