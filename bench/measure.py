@@ -1,6 +1,8 @@
 """Timing in turns, tables, and the benchmarks that are C++ programs."""
 
+import itertools
 import json
+import math
 import subprocess
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -29,6 +31,14 @@ def in_turns(repeats: int, *contenders: Callable[[], object]) -> list[list[float
 
 def median_ratio(above: Sequence[float], below: Sequence[float]) -> float:
     return median(a / b for a, b in zip(above, below, strict=True))
+
+
+def median_interval(values: Sequence[float]) -> tuple[float, float]:
+    """Where the true median lies with at least 95% confidence, from six or more values."""
+    ordered, count = sorted(values), len(values)
+    tails = itertools.accumulate(math.comb(count, i) / 2**count for i in range(count))
+    outside = sum(tail <= 0.025 for tail in tails) - 1
+    return ordered[outside], ordered[-1 - outside]
 
 
 def json_lines(program: str) -> list[Any]:

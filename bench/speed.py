@@ -1,5 +1,6 @@
 """Benchmarks of the plain routed call, and of the kernel under it."""
 
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -11,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 
 from bench import charts
 from bench.context_parallel import ring_attention
-from bench.measure import in_turns, json_lines, median_ratio, table
+from bench.measure import in_turns, json_lines, median_interval, median_ratio, table
 from tests.support import reference
 from tests.support.service import Server, peak_resident_bytes, run_json, serve
 
@@ -83,10 +84,17 @@ def call(server: Server, *flags: str) -> Any:
     return series
 
 
+def efficiency(alone: Sequence[float], shared: Sequence[float]) -> str:
+    ratios = [a / b / 2 for a, b in zip(alone, shared, strict=True)]
+    low, high = median_interval(ratios)
+    return f"{median(ratios):.1%} ({low:.1%} to {high:.1%})"
+
+
 def scaling(_: Path) -> None:
     """Causal, 32K tokens, 4 heads of 128, bfloat16: whole calls on 2 workers of 1 thread against 1.
     Target: 95% parallel efficiency. The last column is the machine's own limit: the efficiency of
-    two separate servers that each take half of the heads at once, and exchange nothing."""
+    two separate servers that each take half of the heads at once, and exchange nothing. In brackets
+    are 95% confidence intervals."""
     with (
         serve(1, *ONE_THREAD) as one,
         serve(1, *ONE_THREAD) as other,
@@ -97,36 +105,40 @@ def scaling(_: Path) -> None:
         def measure(strategy: str) -> list[object]:
             def seconds(server: Server, heads: int = 4) -> Any:
                 flags = ["--tokens=32K", f"--heads={heads}", f"--strategies={strategy}"]
-                return call(server, *flags, "--repeats=2")["seconds"][1]  # As a model's next layer.
+                return call(server, *flags, "--repeats=1")["median_seconds"]
 
             turns = [
                 [seconds(one), seconds(two), max(pool.map(seconds, (one, other), (2, 2)))]
-                for _ in range(9)
+                for _ in range(21)
             ]
             alone, together, apart = zip(*turns, strict=True)
             times = (f"{median(x):.2f} s" for x in (alone, together))
-            return [
-                strategy,
-                *times,
-                *(f"{median_ratio(alone, x) / 2:.1%}" for x in (together, apart)),
-            ]
+            return [strategy, *times, efficiency(alone, together), efficiency(alone, apart)]
 
         header = ["strategy", "1 worker", "2 workers", "efficiency", "of two separate servers"]
         table(header, map(measure, ["zigzag", "ulysses"]))
 
 
 def latency(_: Path) -> None:
-    """128 causal tokens, 4 heads of 64, bfloat16, from the C++ client on 2 workers: the median of
-    2001 calls, beside the busiest rank's time in kernels. Target: at most 1 ms more."""
-    with serve(2, *ONE_THREAD) as server:
-        series = call(
-            server, "--tokens=128", "--head-dim=64", "--strategies=auto", "--repeats=2001"
-        )
-    whole = 1e3 * series["median_seconds"]
-    compute = 1e3 * max(rank["compute_seconds"] for rank in series["summary"]["ranks"])
-    table(
-        ["call", "in kernels", "more"], [[f"{x:.2f} ms" for x in (whole, compute, whole - compute)]]
-    )
+    """128 causal tokens, 4 heads of 64, bfloat16, from the C++ client, beside the busiest rank's
+    time in kernels: medians of 31 turns, each the median of 501 calls. Target: at most 1 ms
+    more."""
+
+    def measure(server: Server) -> tuple[float, float, float]:
+        series = call(server, "--tokens=128", "--head-dim=64", "--strategies=auto", "--repeats=501")
+        whole = 1e3 * series["median_seconds"]
+        compute = 1e3 * max(rank["compute_seconds"] for rank in series["summary"]["ranks"])
+        return whole, compute, whole - compute
+
+    def row(workers: int, turns: Sequence[tuple[float, float, float]]) -> list[object]:
+        whole, compute, more = zip(*turns, strict=True)
+        times = (f"{median(x):.2f} ms" for x in (whole, compute, more))
+        return [workers, *times, f"{min(more):.2f} to {max(more):.2f} ms"]
+
+    with serve(2, *ONE_THREAD) as two, serve(8, *ONE_THREAD) as eight:
+        turns = [(measure(two), measure(eight)) for _ in range(31)]
+    header = ["workers", "call", "in kernels", "more", "best and worst turn"]
+    table(header, map(row, (2, 8), zip(*turns, strict=True)))
 
 
 def lengths(_: Path) -> None:
