@@ -36,13 +36,15 @@ int CrewSize(const Problem& problem, int world, const Hardware& hardware) {
   return best;
 }
 
-Range PlaceCrew(int size, std::span<const int64_t> loads) {
+Range PlaceCrew(int size, std::span<const int64_t> loads, int64_t turn) {
   const auto load_of = [&](Range crew) {
     return std::reduce(loads.begin() + crew.begin, loads.begin() + crew.end);
   };
-  Range best{0, size};
-  for (int64_t end = int64_t{2} * size; end <= std::ssize(loads); end += size) {
-    if (const Range crew{end - size, end}; load_of(crew) < load_of(best)) best = crew;
+  const int64_t places = std::ssize(loads) / size;
+  Range best;
+  for (int64_t i = 0; i < places; ++i) {
+    const int64_t first = (turn + i) % places * size;
+    if (const Range crew{first, first + size}; i == 0 || load_of(crew) < load_of(best)) best = crew;
   }
   return best;
 }

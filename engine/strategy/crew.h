@@ -17,8 +17,8 @@ namespace ringfold {
 int CrewSize(const Problem& problem, int world, const Hardware& hardware);
 
 // The least loaded ranks for a crew, given each rank's load. It begins at a multiple of its size,
-// and so straddles no more nodes than it must. Ties go to the first, whose caches are warm.
-Range PlaceCrew(int size, std::span<const int64_t> loads);
+// and so straddles no more nodes than it must. As `turn` counts up, ties go to each place in turn.
+Range PlaceCrew(int size, std::span<const int64_t> loads, int64_t turn);
 
 }  // namespace ringfold
 

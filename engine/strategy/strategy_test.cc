@@ -241,10 +241,16 @@ TEST(CrewTest, GrowsWithTheWorkUntilItIsTheGroup) {
 
 TEST(CrewTest, TakesTheLeastLoadedRanksAtAMultipleOfItsSize) {
   const std::vector<int64_t> loads = {5, 0, 0, 3, 3, 0, 0};
-  EXPECT_EQ(PlaceCrew(1, loads), (Range{1, 2}));
-  EXPECT_EQ(PlaceCrew(2, loads), (Range{2, 4}));
-  EXPECT_EQ(PlaceCrew(4, loads), (Range{0, 4}));
-  EXPECT_EQ(PlaceCrew(7, loads), (Range{0, 7}));
+  EXPECT_EQ(PlaceCrew(1, loads, 0), (Range{1, 2}));
+  EXPECT_EQ(PlaceCrew(2, loads, 0), (Range{2, 4}));
+  EXPECT_EQ(PlaceCrew(4, loads, 0), (Range{0, 4}));
+  EXPECT_EQ(PlaceCrew(7, loads, 0), (Range{0, 7}));
+}
+
+TEST(CrewTest, TiesGoRound) {
+  const std::vector<int64_t> idle(5);
+  EXPECT_EQ(PlaceCrew(2, idle, 1), (Range{2, 4}));
+  EXPECT_EQ(PlaceCrew(2, idle, 2), (Range{0, 2}));
 }
 
 TEST(PlanTest, SlicesJoinShortRoundsAndCutLongOnes) {

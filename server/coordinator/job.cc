@@ -167,7 +167,8 @@ class Job {
           absl::StrCat(plan.status().message(), ", after ", FormatBytes(kept), " for contexts"));
     ASSIGN_OR_RETURN(plan_, std::move(plan));
     const auto size = static_cast<int>(plan_.schedules.size());
-    crew_ = PlaceCrew(size, load.reserved);
+    // A turn lasts a second: calls in a row find warm caches, and over minutes the ranks are even.
+    crew_ = PlaceCrew(size, load.reserved, /*turn=*/static_cast<int64_t>(Now()));
     start_.set_first_rank(static_cast<int>(crew_.begin));
     start_.set_crew_size(size);
     start_.set_descriptors(std::exchange(descriptors_, absl::Cord()));

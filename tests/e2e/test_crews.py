@@ -35,9 +35,9 @@ def attend(tmp_path, save):
 
 
 @contextlib.contextmanager
-def held_call(server, tensors):
+def held_call(server, tensors, **options):
     """A call that has its workers' memory, and sends its inputs only on the way out."""
-    parts, release = list(request(tensors)), threading.Event()
+    parts, release = list(request(tensors, **options)), threading.Event()
     before = server.status()["running_requests"]
 
     def held():
@@ -56,9 +56,11 @@ def held_call(server, tensors):
 def test_small_calls_go_to_the_least_loaded_worker(attend):
     with serve(3, *FIXED) as server:
         summary, ranks = attend(server, qkv())
-        assert (summary["workers"], len(summary["ranks"]), ranks) == (1, 3, [0])
+        assert (summary["workers"], len(summary["ranks"]), len(ranks)) == (1, 3, 1)
+        wait_for(lambda: attend(server, qkv())[1] != ranks)  # Idle workers take turns.
         with held_call(server, qkv(seed=1)), held_call(server, qkv(seed=2)):
-            assert attend(server, qkv())[1] == [2]
+            (free,) = (w["rank"] for w in server.status()["workers"] if not w["reserved_bytes"])
+            assert attend(server, qkv())[1] == [free]
         for flag in ("--strategy=zigzag", "--direct"):
             assert attend(server, qkv(), flag)[0]["workers"] == 3
         assert attend(server, qkv(2048))[1] == [0, 1, 2]
@@ -68,7 +70,10 @@ def test_small_calls_go_to_the_least_loaded_worker(attend):
 def test_a_crew_past_the_first_rank_exchanges_among_itself(dim, flops, tmp_path, attend):
     profile, tensors = tmp_path / "rates.json", qkv(256, heads=1, dim=dim)
     profile.write_text(json.dumps(RATES | {"flops": flops}))
-    with serve(5, f"--hardware={profile}", "--backend=cpu") as server, held_call(server, qkv()):
+    with (
+        serve(5, f"--hardware={profile}", "--backend=cpu") as server,
+        held_call(server, qkv(heads=1), strategy="STRATEGY_HEADS"),  # It loads only rank 0.
+    ):
         summary, ranks = attend(server, tensors)
     assert (summary["strategy"], ranks) == ("zigzag", [2, 3])
     assert summary["ranks"][2]["sent_bytes"] > 0

@@ -27,7 +27,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 HERE = Path(__file__).resolve().parent
 PROGRAM = HERE / "bin/ringfold"
 TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "BOOL": torch.bool}
-STRATEGIES = ["ring", "zigzag", "ulysses", "hybrid", "allgather", "heads"]
+STRATEGIES = ["ring", "zigzag", "ulysses", "hybrid", "allgather", "heads", "auto"]
 # Type, tokens, head size, and whether there are masks.
 CASES = [
     (dtype, 777, dim, masks)
