@@ -40,7 +40,9 @@ class KernelTest : public testing::TestWithParam<int64_t> {
 
 TEST_P(KernelTest, RandomMixesOfEveryOption) {
   for (int seed = 0; seed < 250; ++seed) {
-    const Case c = reference::RandomCase(seed, {.with_dropout = true});
+    // Some span several blocks of keys.
+    const Case c =
+        reference::RandomCase(seed, {.longest = seed % 5 == 0 ? 600 : 150, .with_dropout = true});
     ASSERT_EQ(Oracle(c).Judge(Attend(c, 1 + seed % 2)), "")
         << "seed " << seed << ": " << c.ToString();
   }

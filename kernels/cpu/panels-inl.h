@@ -13,11 +13,11 @@
 // without padding, and heads that share a KV head are simply more rows. The micro-kernel keeps 3
 // by 4 vectors in registers (3 by 8 where there are 32), and does 12 multiply-adds for 7 loads.
 //
-// Keys come in blocks of up to 128. A block is converted to float32 once, and then used by all the
+// Keys come in blocks of 128 or 256. A block is converted to float32 once, and then used by all the
 // tile's panels, so conversion costs about a hundredth of the arithmetic. A panel's scores stay in
-// L1, and the block and the panels in L2. Each panel visits only the keys that the band lets it
-// see. The next block is prefetched a few cache lines for each micro-kernel, since a burst is
-// dropped by some processors and stalls others.
+// or near L1, and the block and the panels in L2. Each panel visits only the keys that the band
+// lets it see. The next block is prefetched a few cache lines for each micro-kernel, since a burst
+// is dropped by some processors and stalls others.
 //
 // Where the processor can multiply pairs of bfloat16 (AVX-512 BF16), a pair takes a float's place
 // in the products of two inputs, at twice the rate and with exact products. Weights stay in
@@ -45,7 +45,8 @@
 HWY_BEFORE_NAMESPACE();
 namespace ringfold::cpu::HWY_NAMESPACE {
 
-inline constexpr int64_t kMostBlockKeys = 128;
+// Zen 4 reads scores from L2 at no loss, so it gains a hundredth from visiting panels less often.
+inline constexpr int64_t kMostBlockKeys = HWY_TARGET == HWY_AVX3_ZEN4 ? 256 : 128;
 inline constexpr int kPanelVectors = 3;
 inline constexpr int64_t kPanelRows = kPanelVectors * kLanes;
 // The fallback takes the wide shape, so that every x86 machine tests both.
