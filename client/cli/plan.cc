@@ -128,8 +128,8 @@ void Print(const std::vector<Row>& rows, std::optional<size_t> chosen, const Set
             << (flags.verify ? " The verifier passed every schedule." : "") << "\n";
   if (flags.strategy == "auto" && crew < setting.world) {
     std::cout << absl::StrFormat(
-        "The request is small, so auto would give it to only %d of the workers, unless it is "
-        "direct.\nFor that plan, use --workers %d.\n",
+        "The request is small, so auto would give it to only %d of the workers.\n"
+        "For that plan, use --workers %d.\n",
         crew, crew);
   }
 }

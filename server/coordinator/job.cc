@@ -146,9 +146,9 @@ class Job {
 
   absl::StatusOr<Plan> Choose(const Hardware& hardware) const {
     const int world = context_.epoch.world();
-    // Whoever names a strategy, or sends shards directly, means the whole group.
-    if (request_.strategy.kind != Strategy::kAuto || request_.transfer.has_direct())
-      return ChooseFor(world, hardware);
+    // Whoever names a strategy means the whole group.
+    if (request_.strategy.kind != Strategy::kAuto) return ChooseFor(world, hardware);
+    // The tensors' path has no say in this, so that all paths give the same bits.
     const int size = CrewSize(problem_, world, hardware);
     absl::StatusOr<Plan> plan = ChooseFor(size, hardware);
     if (size < world && absl::IsResourceExhausted(plan.status())) return ChooseFor(world, hardware);

@@ -164,7 +164,7 @@ absl::Status Transfers::Upload(Epoch& epoch, rpc::StartJob start, ChunkOrder& or
       std::make_unique<Router>(epoch, problem_, schedules_, start.first_rank(), IsSmall(start));
   RETURN_IF_ERROR(router_->Start(start));
   start.clear_descriptors();
-  if (is_direct_) RETURN_IF_ERROR(Place(start.ticket()));
+  if (is_direct_) RETURN_IF_ERROR(Place(start));
 
   absl::Status status = RouteChunks(order);
   if (is_direct_ && !status.ok() && !router_failed_ && !absl::IsUnavailable(status)) {
@@ -182,15 +182,15 @@ absl::Status Transfers::Upload(Epoch& epoch, rpc::StartJob start, ChunkOrder& or
   return router_->Seal();
 }
 
-absl::Status Transfers::Place(const std::string& ticket) {
+absl::Status Transfers::Place(const rpc::StartJob& start) {
   RETURN_IF_ERROR(router_->Ask().status());  // Only then do all the workers know the ticket.
   last_asked_ = Now();
   v1::Placement placement;
-  placement.set_ticket(ticket);
+  placement.set_ticket(start.ticket());
   for (size_t rank = 0; rank < schedules_.size(); ++rank) {
     const Schedule& schedule = schedules_[rank];
     v1::WorkerPlacement& worker = *placement.add_workers();
-    worker.set_address(detours_.shard_addresses[rank]);
+    worker.set_address(detours_.shard_addresses[start.first_rank() + rank]);
     for (const Port& port : schedule.inputs) {
       const WireTensor& wire = problem_.inputs[port.tensor];
       const auto detour = request_.detours.find(wire.info.name);

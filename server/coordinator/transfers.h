@@ -40,7 +40,7 @@ class Transfers {
 
  private:
   bool IsSmall(const rpc::StartJob& start) const;
-  absl::Status Place(const std::string& ticket);
+  absl::Status Place(const rpc::StartJob& start);
   absl::Status RouteChunks(ChunkOrder& order);
   absl::Status Share(bool is_output, int tensor, const v1::SharedBytes& place);
   absl::Status FillGaps(int output, const v1::SharedBytes& place) const;

@@ -61,8 +61,7 @@ def test_small_calls_go_to_the_least_loaded_worker(attend):
         with held_call(server, qkv(seed=1)), held_call(server, qkv(seed=2)):
             (free,) = (w["rank"] for w in server.status()["workers"] if not w["reserved_bytes"])
             assert attend(server, qkv())[1] == [free]
-        for flag in ("--strategy=zigzag", "--direct"):
-            assert attend(server, qkv(), flag)[0]["workers"] == 3
+        assert attend(server, qkv(), "--strategy=zigzag")[0]["workers"] == 3
         assert attend(server, qkv(2048))[1] == [0, 1, 2]
 
 
@@ -75,6 +74,9 @@ def test_a_crew_past_the_first_rank_exchanges_among_itself(dim, flops, tmp_path,
         held_call(server, qkv(heads=1), strategy="STRATEGY_HEADS"),  # It loads only rank 0.
     ):
         summary, ranks = attend(server, tensors)
+        routed = (tmp_path / "out").read_bytes()
+        assert attend(server, tensors, "--direct")[1] == ranks
+        assert (tmp_path / "out").read_bytes() == routed
     assert (summary["strategy"], ranks) == ("zigzag", [2, 3])
     assert summary["ranks"][2]["sent_bytes"] > 0
 

@@ -149,8 +149,10 @@ def test_a_killed_coordinator_ends_the_call_and_its_workers(phase):
 
 
 def test_the_client_rides_out_a_fault_by_default(group, save, call):
+    epoch = group.status()["epoch"]
     os.kill(group.worker_pids()[0], signal.SIGSTOP)
-    check(qkv(), Options(), call("attend", save(qkv()), on=group))
+    check(qkv(), Options(), call("attend", save(qkv()), "--strategy=ring", on=group))
+    assert group.status()["epoch"] > epoch
 
 
 @contextlib.contextmanager

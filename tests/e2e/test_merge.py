@@ -1,10 +1,24 @@
+import json
+import os
+
 import numpy as np
 import pytest
 from helpers import check, qkv
 
 from tests.support.reference import Options
+from tests.support.service import run_json, serve
 
 CAUSAL = Options(causal=True)
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    """Its rates are so low that even these small merges are worth all three workers."""
+    profile = tmp_path_factory.mktemp("rates") / "slow.json"
+    rates = (f"{name}_bytes_per_second" for name in ("copy", "link", "client"))
+    profile.write_text(json.dumps({"flops": 1e9, **dict.fromkeys(rates, 1e6)}))
+    with serve(3, f"--hardware={profile}", "--backend=cpu") as server:
+        yield server
 
 
 def attend_keys(call, save, t, keys, *flags, rows=slice(0, None)):
@@ -14,6 +28,12 @@ def attend_keys(call, save, t, keys, *flags, rows=slice(0, None)):
     return call(
         "attend", save(part), "--causal", f"--diagonal={offset}", "--out-dtype=float32", *flags
     )
+
+
+def test_the_workers_share_a_merge(server, save, call):
+    part = save(call("attend", save(qkv(40))), "part")
+    ranks = run_json("merge", part, part, "-o", os.devnull, "--server", server.address)["ranks"]
+    assert [rank["compute_seconds"] > 0 for rank in ranks] == [True] * 3
 
 
 @pytest.mark.parametrize("lse_layout", ["bhs", "bsh"])

@@ -22,7 +22,8 @@ def test_the_same_logits_and_text_as_sdpa(monkeypatch):
     summaries, attention = [], ringfold.Client.attention
 
     def recorded(*arguments, **keywords):
-        result = attention(*arguments, **keywords)
+        # auto would give such short prompts to one worker.
+        result = attention(*arguments, **keywords | {"strategy": "zigzag"})
         summaries.append(result.summary)
         return result
 
@@ -40,4 +41,4 @@ def test_the_same_logits_and_text_as_sdpa(monkeypatch):
     )
     assert "Paris" in answers["ringfold"][0]
     assert len(summaries) > 10 * example["model"].config.num_hidden_layers
-    assert {len(summary.ranks) for summary in summaries} == {3}
+    assert {summary.workers for summary in summaries} == {3}
