@@ -1,4 +1,4 @@
-"""A pretrained model whose attention runs on a service of three workers, beside PyTorch's own `sdpa`."""
+"""A pretrained model whose attention runs in Ringfold, beside PyTorch's own `sdpa`."""
 
 import ringfold
 import torch
