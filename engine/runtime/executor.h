@@ -47,8 +47,8 @@ class Execution : public std::enable_shared_from_this<Execution> {
   const Problem& problem() const { return *problem_; }
   const Schedule& schedule() const { return schedule_; }
 
-  // Queues the next slice, and has `done` called from a stream when its compute is over. Every rank
-  // must launch the same slices, of this and other executions, in the same order.
+  // Queues the next slice, and has `done` called from a stream when its compute is over. The job's
+  // ranks must launch the same slices, and the slices of all jobs must follow one order.
   using Done = absl::AnyInvocable<void(absl::StatusOr<Usage>) &&>;
   void Launch(const Slice& slice, Done done);
   bool IsLast(const Slice& slice) const {

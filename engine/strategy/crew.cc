@@ -13,14 +13,12 @@ constexpr double kRankSeconds = 200e-6;
 
 // The work that ranks can share: the arithmetic, and the second of the tensors' two hops.
 double SharedSeconds(const Problem& problem, const Hardware& hardware) {
-  double pairs = 0, bytes = 0;
-  for (const Sequence& sequence : problem.sequences)
-    pairs += static_cast<double>(VisiblePairs(problem, sequence));
+  const double pairs = CountFlops(problem) / static_cast<double>(problem.flops_per_pair());
+  double bytes = 0;
   for (const auto* tensors : {&problem.inputs, &problem.outputs}) {
     for (const WireTensor& tensor : *tensors) bytes += static_cast<double>(tensor.info.bytes());
   }
-  return pairs * static_cast<double>(problem.heads) * PairSeconds(problem, hardware) +
-         bytes / hardware.client_bytes / 2;
+  return pairs * PairSeconds(problem, hardware) + bytes / hardware.client_bytes / 2;
 }
 
 }  // namespace

@@ -91,6 +91,8 @@ def test_random_requests(client, seed):
     assert strategy in ("auto", result.summary.strategy)
 
     as_torch = {name: to_torch(x) for name, x in tensors.items()}
+    if result.summary.workers == len(result.summary.ranks):
+        strategy = result.summary.strategy  # By name, it takes the whole group.
     out, lse = client.attention(**as_torch, **options, strategy=strategy)
     assert (out.dtype, lse.dtype) == (as_torch["q"].dtype, torch.float32)
     np.testing.assert_array_equal(to_numpy(out), result.out, strict=True)
