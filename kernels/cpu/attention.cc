@@ -166,12 +166,15 @@ class Forward : PanelKernel {
   void Fold(const Panel& panel) {
     Transpose(Out(panel), panel.width, RoundUp(tile_.value_dim, 4), panel.width, staging_,
               staging_pitch_);
+    const int64_t row_bytes = tile_.value_dim * int64_t{sizeof(float)};
     ForEachRow(panel, [&](int64_t lane, int64_t token, int64_t head) HWY_ATTR {
       const int64_t row = token * tile_.state_heads + head;
+      float* out = tile_.out + row * tile_.value_dim;
+      PrefetchLaterRow(out, row_bytes, row_bytes * tile_.state_heads);
       // A score that overflows gives NaN, as if it had been scaled at once.
       const float top = unit_ * Top(panel)[lane];
       FoldRow(top, top == INFINITY ? NAN : Total(panel)[lane], staging_ + lane * staging_pitch_,
-              tile_.value_dim, tile_.lse[row], tile_.out + row * tile_.value_dim);
+              tile_.value_dim, tile_.lse[row], out);
     });
   }
 

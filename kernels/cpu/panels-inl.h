@@ -47,12 +47,23 @@ namespace ringfold::cpu::HWY_NAMESPACE {
 
 // Zen 4 reads scores from L2 at no loss, so it gains a hundredth from visiting panels less often.
 inline constexpr int64_t kMostBlockKeys = HWY_TARGET == HWY_AVX3_ZEN4 ? 256 : 128;
+// How many of a block's last panels prefetch the next. On Zen 4, lines that come earlier have left
+// L2 again by the time they are wanted.
+inline constexpr int64_t kPrefetchingPanels = HWY_TARGET == HWY_AVX3_ZEN4 ? 2 : INT32_MAX;
 inline constexpr int kPanelVectors = 3;
 inline constexpr int64_t kPanelRows = kPanelVectors * kLanes;
 // The fallback takes the wide shape, so that every x86 machine tests both.
 inline constexpr int kColumns = HWY_REGISTERS >= 32 || HWY_TARGET == HWY_SSE2 ? 8 : 4;
 inline constexpr int64_t kLineFloats = 16, kLineBytes = 64;
 inline constexpr int64_t kKeysAhead = 8;  // Of a prefetch from L2.
+
+// A head's rows lie a token apart, which is too far for the processor to foresee. So a loop that
+// reads one asks for that of a later token.
+HWY_INLINE void PrefetchLaterRow(const void* row, int64_t bytes, int64_t token_bytes) {
+  constexpr int64_t kTokensAhead = 4;
+  const std::byte* later = static_cast<const std::byte*>(row) + kTokensAhead * token_bytes;
+  for (int64_t at = 0; at < bytes; at += kLineBytes) __builtin_prefetch(later + at);
+}
 
 enum class Product : uint8_t {
   kPlain,
@@ -254,7 +265,9 @@ class PanelKernel {
     std::fill(staging_ + panel.rows.size() * staging_pitch_,
               staging_ + panel.width * staging_pitch_, 0.0f);
     ForEachRow(panel, [&](int64_t lane, int64_t token, int64_t head) HWY_ATTR {
-      LoadOperand(QueryRowAt(token, head) + offset, size, staging_ + lane * staging_pitch_);
+      const std::byte* row = QueryRowAt(token, head) + offset;
+      PrefetchLaterRow(row, size * element_bytes_, tile_.query_stride);
+      LoadOperand(row, size, staging_ + lane * staging_pitch_);
     });
     Transpose(staging_, staging_pitch_, panel.width, RoundUp(DepthOf(size), 4), to, panel.width);
   }
@@ -268,17 +281,19 @@ class PanelKernel {
       if (!BeginBlock(BlockAt(first))) continue;
       for (int64_t j = 0; j < block_keys_.size(); ++j) {
         const std::byte* key = tile_.key_values + (first + j) * tile_.key_stride;
+        PrefetchLaterRow(key, key_value_bytes_, tile_.key_stride);
         load(key, key + key_bytes, block_ + j * block_pitch_);
       }
       const Range next = BlockAt(first + block_size_);
       const Range seeing = tile_.band.QueriesSeeing({0, tile_.tokens}, block_keys_);
       const Range active{seeing.begin * tile_.heads / kPanelRows,
                          CeilDiv(seeing.end * tile_.heads, kPanelRows)};
+      const Range late = Intersect(active, {active.end - kPrefetchingPanels, active.end});
       const int64_t products = CeilDiv(block_keys_.size() + tile_.value_dim, kColumns);
       lines_ahead_ = CeilDiv(next.size() * CeilDiv(key_value_bytes_, kLineBytes),
-                             std::max<int64_t>(1, active.size() * products));
+                             std::max<int64_t>(1, late.size() * products));
       for (int64_t p = active.begin; p < active.end; ++p) {
-        ahead_ = {next.Part(p - active.begin, active.size())};
+        ahead_ = {p < late.begin ? Range{} : next.Part(p - late.begin, late.size())};
         const Panel panel = PanelAt(p);
         const Range keys = tile_.band.KeysSeen(panel.tokens, block_keys_);
         if (!keys.empty() && (tile_.mask.data == nullptr || LoadAddends(panel, keys)))
