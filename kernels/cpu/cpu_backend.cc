@@ -264,7 +264,7 @@ class CpuBackend final : public Backend {
 
   absl::StatusOr<std::shared_ptr<std::byte>> NewPage(int64_t bytes,
                                                      std::span<const std::byte> from) override {
-    ASSIGN_OR_RETURN(Memory memory, memory_.Allocate(bytes));
+    ASSIGN_OR_RETURN(Memory memory, memory_.Allocate(bytes, HostMemory::Use::kPage));
     std::ranges::copy(from, memory.get());
     return std::shared_ptr<std::byte>(std::move(memory));
   }

@@ -24,6 +24,16 @@ void Unmap(std::span<std::byte> mapping) {
   if (!mapping.empty()) munmap(mapping.data(), mapping.size());
 }
 
+// Keeps as many of the pages as fit. `mapping` may be empty, and so is the result of a failure.
+std::span<std::byte> Resize(std::span<std::byte> mapping, size_t size) {
+  if (mapping.size() == size) return mapping;
+  void* data =
+      mapping.empty() ? MAP_FAILED : mremap(mapping.data(), mapping.size(), size, MREMAP_MAYMOVE);
+  if (data != MAP_FAILED) return {static_cast<std::byte*>(data), size};
+  Unmap(mapping);
+  return Map(size);
+}
+
 }  // namespace
 
 HostMemory::HostMemory(absl::Duration keep_for)
@@ -38,22 +48,20 @@ HostMemory::~HostMemory() {
   Unmap(spare_);
 }
 
-absl::StatusOr<HostMemory::Block> HostMemory::Allocate(int64_t bytes) {
+absl::StatusOr<HostMemory::Block> HostMemory::Allocate(int64_t bytes, Use use) {
   Block block;
   if (bytes < kHugePage) {
     block = {static_cast<std::byte*>(std::aligned_alloc(kLine, RoundUp(bytes + 1, kLine))),
              std::free};
   } else {
     // Linux aligns only whole huge pages. But a context has many pages, and each would waste some.
-    const size_t size = RoundUp(bytes, bytes < 16 * kHugePage ? kLine : kHugePage);
+    const bool is_exact = use == Use::kPage && bytes < 16 * kHugePage;
+    const size_t size = RoundUp(bytes, is_exact ? kLine : kHugePage);
     absl::ReleasableMutexLock lock(mutex_);
     const int64_t serial = ++newest_;
     std::span<std::byte> mapping = std::exchange(spare_, {});
     lock.Release();
-    if (mapping.size() != size) {
-      Unmap(mapping);
-      mapping = Map(size);
-    }
+    mapping = Resize(mapping, size);
     block = {mapping.data(), [this, mapping, serial](std::byte*) { Free(mapping, serial); }};
   }
   if (block) return block;

@@ -14,9 +14,9 @@
 namespace ringfold::cpu {
 
 // Memory for workspaces and pages, with any contents. Small blocks come from the heap. Large ones
-// are mapped, so that they come in huge pages and go back to the system. But a model's layers
-// repeat one request, and new pages cost more than a copy into them. So the newest mapping is kept
-// for as long as the rest of a layer may take, or until one of another size is wanted. Thread-safe.
+// are mapped, so that they come in huge pages and go back to the system. But new pages cost more
+// than a copy into them. So the newest mapping is kept for as long as the rest of a model's layer
+// may take, and grows or shrinks into the next. Thread-safe.
 class HostMemory {
  public:
   // It must not outlive the HostMemory.
@@ -25,7 +25,8 @@ class HostMemory {
   explicit HostMemory(absl::Duration keep_for = absl::Seconds(10));
   ~HostMemory();
 
-  absl::StatusOr<Block> Allocate(int64_t bytes);
+  enum class Use : uint8_t { kWorkspace, kPage };
+  absl::StatusOr<Block> Allocate(int64_t bytes, Use use = Use::kWorkspace);
 
  private:
   void Free(std::span<std::byte> mapping, int64_t serial);
