@@ -91,10 +91,10 @@ def efficiency(alone: Sequence[float], shared: Sequence[float]) -> str:
 
 
 def scaling(_: Path) -> None:
-    """Causal, 32K tokens, 4 heads of 128, bfloat16: whole calls on 2 workers of 1 thread against 1.
-    Target: 95% parallel efficiency. The last column is the machine's own limit: the efficiency of
-    two separate servers that each take half of the heads at once, and exchange nothing. In brackets
-    are 95% confidence intervals."""
+    """Causal, 32K tokens, 4 heads of 128, bfloat16: whole calls on 2 workers of 1 thread against 1,
+    for which all strategies are the same. Target: 95% parallel efficiency. The last row is the
+    machine's own limit: two separate servers that each take half of the heads at once, and exchange
+    nothing. In brackets are 95% confidence intervals."""
     with (
         serve(1, *ONE_THREAD) as one,
         serve(1, *ONE_THREAD) as other,
@@ -102,21 +102,30 @@ def scaling(_: Path) -> None:
         ThreadPoolExecutor(2) as pool,
     ):
 
-        def measure(strategy: str) -> list[object]:
-            def seconds(server: Server, heads: int = 4) -> Any:
-                flags = ["--tokens=32K", f"--heads={heads}", f"--strategies={strategy}"]
-                return call(server, *flags, "--repeats=1")["median_seconds"]
+        def seconds(strategy: str, *servers: Server) -> float:
+            def run(*shape: str) -> float:
+                flags = [f"--heads={4 // len(servers)}", f"--strategies={strategy}", "--repeats=1"]
+                calls = pool.map(lambda server: call(server, *shape, *flags), servers)
+                return float(max(series["median_seconds"] for series in calls))
 
-            turns = [
-                [seconds(one), seconds(two), max(pool.map(seconds, (one, other), (2, 2)))]
-                for _ in range(21)
-            ]
-            alone, together, apart = zip(*turns, strict=True)
-            times = (f"{median(x):.2f} s" for x in (alone, together))
-            return [strategy, *times, efficiency(alone, together), efficiency(alone, apart)]
+            # A worker gives up its pages while the others take their turns, and what new ones cost
+            # depends on how long ago that was. So a quick call takes enough of them first.
+            run("--tokens=64", "--batch=1024")
+            return run("--tokens=32K")
 
-        header = ["strategy", "1 worker", "2 workers", "efficiency", "of two separate servers"]
-        table(header, map(measure, ["zigzag", "ulysses"]))
+        contenders = {
+            "zigzag on 2 workers": partial(seconds, "zigzag", two),
+            "1 worker": partial(seconds, "zigzag", one),
+            "ulysses on 2 workers": partial(seconds, "ulysses", two),
+            "two separate servers": partial(seconds, "zigzag", one, other),
+        }
+        times: dict[str, list[float]] = {name: [] for name in contenders}
+        for turn in range(41):
+            for name in reversed(contenders) if turn % 2 else contenders:
+                times[name].append(contenders[name]())
+    alone = times.pop("1 worker")
+    rows = ([name, f"{median(x):.2f} s", efficiency(alone, x)] for name, x in times.items())
+    table(["", "time", "efficiency"], [["1 worker", f"{median(alone):.2f} s", ""], *rows])
 
 
 def latency(_: Path) -> None:
