@@ -37,7 +37,9 @@ TEST(HostMemoryTest, ABlockOfAnotherSizeKeepsThePagesThatFit) {
 
 TEST(HostMemoryTest, AnImpossibleBlockIsRefusedAndLeavesNothingBehind) {
   HostMemory memory(absl::InfiniteDuration());
-  std::byte* address = memory.Allocate(4 * kMiB).value().get();
+  HostMemory::Block block = memory.Allocate(4 * kMiB).value();
+  std::byte* address = block.get();
+  block.reset();
   EXPECT_TRUE(absl::IsResourceExhausted(memory.Allocate(int64_t{1} << 60).status()));
   EXPECT_FALSE(IsMapped(address));
 }
