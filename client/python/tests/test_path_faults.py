@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import gc
 import os
 import signal
 import threading
@@ -11,7 +12,7 @@ import numpy as np
 import pytest
 
 import ringfold
-from ringfold import Share, _direct, _regions
+from ringfold import Share, _direct, _links, _regions
 from tests.support.certificates import Authority
 from tests.support.service import serve, wait_for
 
@@ -62,6 +63,19 @@ def test_a_worker_that_is_out_of_reach(server, relay, closed_port):
         assert context.extend(X[0], X[0], X[0]).path == "routed"
         assert (placements[-1], client.contexts()[0].length) == ("Step", 8)
         await_idle(client)
+
+
+def test_channels_to_the_ports_of_past_epochs_are_closed(monkeypatch):
+    monkeypatch.setattr(_links, "_STALE_SECONDS", 0)
+    with ringfold.local(2, backend="cpu", path="direct") as client:
+        for _ in range(3):
+            # The second worker's channel opens while the first's is in use.
+            assert client.attention(X, X, X, strategy="ring").path == "direct"
+            assert len(client._connection.links._channels) == 3
+            status = client.status()
+            os.kill(status.workers[0].pid, signal.SIGKILL)
+            wait_for(lambda status=status: client.status().epoch > status.epoch, 30)
+            gc.collect()
 
 
 @pytest.mark.parametrize("ticket", ["wrong", "spent"])

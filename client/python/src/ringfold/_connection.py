@@ -175,17 +175,16 @@ class Attempt:
     interrupt: Interrupt
     deadline: float
 
-    def _start(self, address: str, method: Method, timeout: float, metadata: Any) -> Stream:
-        stream = self.connection.links.start(address, method, _limit(timeout), metadata)
-        return self.interrupt.watch(stream)
+    def _start(self, method: Method, timeout: float) -> Stream:
+        links, metadata = self.connection.links, self.connection.metadata
+        return self.interrupt.watch(links.start(self.address, method, _limit(timeout), metadata))
 
     def open(self, method: Method) -> Stream:
-        timeout = self.deadline - time.monotonic()
-        return self._start(self.address, method, timeout, self.connection.metadata)
+        return self._start(method, self.deadline - time.monotonic())
 
     def open_at_worker(self, address: str, method: Method) -> Stream:
-        """Workers take tickets, so they are not shown the token."""
-        return self._start(address, method, self.deadline - time.monotonic(), ())
+        timeout = _limit(self.deadline - time.monotonic())
+        return self.interrupt.watch(self.connection.links.start_at_worker(address, method, timeout))
 
     def borrow(self, method: Method, fresh: bool) -> tuple[Stream, bool]:
         """A stream that may outlive the attempt, and whether an earlier one has used it."""
@@ -193,7 +192,7 @@ class Attempt:
             self.connection.watchdog.watch(self.interrupt, self.deadline)
         if not fresh and (stream := self.connection.links.take_idle(self.address)):
             return self.interrupt.watch(stream), True
-        return self._start(self.address, method, math.inf, self.connection.metadata), False
+        return self._start(method, math.inf), False
 
     def give_back(self, stream: Stream) -> None:
         if self.interrupt.release(stream):

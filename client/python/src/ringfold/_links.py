@@ -4,8 +4,9 @@ import functools
 import queue
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import grpc
@@ -16,6 +17,7 @@ from ringfold._tls import Tls
 
 _MOST_IDLE_STREAMS = 8  # For each address. Each holds a thread at both ends.
 _AVOID_SECONDS = 60
+_STALE_SECONDS = 60
 
 
 def _drain(outbox: queue.SimpleQueue[Iterable[bytes] | None]) -> Iterator[bytes]:
@@ -65,6 +67,14 @@ class Stream:
         return reply
 
 
+@dataclass
+class _Worker:
+    """What says whether its channel is still wanted."""
+
+    last_call: float = 0
+    streams: weakref.WeakSet[Stream] = field(default_factory=weakref.WeakSet)
+
+
 class Links:
     """Thread-safe."""
 
@@ -74,8 +84,9 @@ class Links:
         name = _channel.host(address).strip("[]")
         self._tls = tls and replace(tls, server_name=tls.server_name or name)
         self._idle: dict[str, list[Stream]] = {}
+        self._workers: dict[str, _Worker] = {}
         self._avoided: dict[str, float] = {}
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def _open(self, address: str) -> grpc.Channel:
         """Hold the lock."""
@@ -89,6 +100,26 @@ class Links:
         with self._lock:
             start: Any = self._open(address).stream_stream(method.path)
             return Stream(lambda requests: start(requests, timeout, metadata))
+
+    def start_at_worker(self, address: str, method: Method, timeout: float | None) -> Stream:
+        """Workers take tickets, so they are not shown the token."""
+        with self._lock:
+            if address not in self._channels:  # Each epoch brings new ports.
+                self._close_stale_workers()
+                self._open(address)
+                self._workers[address] = _Worker()
+            stream = self.start(address, method, timeout, ())
+            if worker := self._workers.get(address):
+                worker.last_call = time.monotonic()
+                worker.streams.add(stream)
+            return stream
+
+    def _close_stale_workers(self) -> None:
+        """Hold the lock."""
+        for address, worker in list(self._workers.items()):
+            if not worker.streams and time.monotonic() >= worker.last_call + _STALE_SECONDS:
+                del self._workers[address]
+                self._channels.pop(address).close()
 
     def unary(self, address: str, method: Method) -> Any:
         """gRPC's callable, on serialized messages. Closing the channel ends its calls."""
@@ -120,6 +151,6 @@ class Links:
 
     def close(self) -> None:
         with self._lock:
-            channels, self._channels, self._idle = self._channels, {}, {}
+            channels, self._channels, self._idle, self._workers = self._channels, {}, {}, {}
         for channel in channels.values():
             channel.close()
