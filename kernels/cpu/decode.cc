@@ -4,6 +4,10 @@
 // pattern, so they are prefetched once more, into L1, a few keys ahead. Lanes run along the head,
 // and keys are converted in registers. Up to four query heads of one token share each load. Such
 // rows see the same keys, so nothing needs masking.
+//
+// bfloat16 is loaded two to a lane, and widened into a vector of the even elements and one of the
+// odd. That takes half the instructions of widening in order, and none that crosses lanes. Queries
+// and outputs are kept in the same order.
 
 #include "kernels/cpu/decode.h"
 
@@ -27,16 +31,16 @@ namespace ringfold::cpu::HWY_NAMESPACE {
 namespace {
 
 constexpr int64_t kBlockKeys = 32;
-constexpr int64_t kKeysAhead = 4;
 constexpr int kMostRows = 4;
 constexpr int kColumns = HWY_REGISTERS >= 32 ? 4 : 2;  // Keys, or vectors of a value, at a time.
+constexpr int64_t kKeysAhead = kColumns;
 
 // Some heads of one token, and their online softmax.
 struct Rows {
   const Tile* tile;
   int64_t token, first_head, count;
   Range keys;
-  float* queries;  // [count][head_pitch], as operands.
+  float* queries;  // As operands, with the rows taking turns.
   float* out;      // [count][value_pitch], to be divided by `sum`.
   float top[kMostRows], sum[kMostRows];
 };
@@ -49,7 +53,15 @@ HWY_INLINE Vector SumEach(const Vector* vectors) {
   } else {
     const Vector low = SumEach<kCount / 2>(vectors),
                  high = SumEach<kCount / 2>(vectors + kCount / 2);
-    return hn::Add(hn::ConcatEven(kFloats, high, low), hn::ConcatOdd(kFloats, high, low));
+    // AVX2 is slow to move lanes between a vector's halves, so it does that only in the last step.
+    if constexpr (kLanes != 8) {
+      return hn::Add(hn::ConcatEven(kFloats, high, low), hn::ConcatOdd(kFloats, high, low));
+    } else if constexpr (kCount < kLanes) {
+      return hn::PairwiseAdd128(kFloats, low, high);
+    } else {
+      return hn::Add(hn::ConcatLowerLower(kFloats, high, low),
+                     hn::ConcatUpperUpper(kFloats, high, low));
+    }
   }
 }
 
@@ -60,8 +72,8 @@ class Decoder {
       : shape_(tiles.front()),
         kv_heads_(std::ssize(tiles)),
         stride_(shape_.key_stride / int64_t{sizeof(T)}),
-        head_pitch_(RoundUp(shape_.head_dim, kLanes)),
-        value_pitch_(RoundUp(shape_.value_dim, kLanes)) {
+        head_pitch_(RoundUp(shape_.head_dim, kPacked)),
+        value_pitch_(RoundUp(shape_.value_dim, kPacked)) {
     int64_t count = 0;
     for (const Tile& tile : tiles) count += tile.tokens * tile.heads;
     thread_local hwy::AlignedVector<float> scratch;
@@ -102,6 +114,7 @@ class Decoder {
     for (const Rows& rows : all_) {
       for (int64_t r = 0; r < rows.count; ++r) {
         const int64_t row = rows.token * shape_.state_heads + rows.first_head + r;
+        PutInOrder(rows.out + r * value_pitch_);
         FoldRow(rows.top[r], rows.sum[r], rows.out + r * value_pitch_, shape_.value_dim,
                 rows.tile->lse[row], rows.tile->out + row * shape_.value_dim);
       }
@@ -109,17 +122,36 @@ class Decoder {
   }
 
  private:
-  // An operand of a score is a vector of floats, or of pairs of bfloat16 where the processor
-  // multiplies those.
-  static constexpr bool kHasPairs = kCanMultiplyPairs && std::is_same_v<T, hwy::bfloat16_t>;
-  static constexpr int kPacking = kHasPairs ? 2 : 1;
+  // A *packed* vector has kPacking elements in each lane, and widens into as many vectors.
+  static constexpr int kPacking = std::is_same_v<T, hwy::bfloat16_t> ? 2 : 1;
+  static constexpr int64_t kPacked = kPacking * kLanes;
+  // It gives a score that many operands, or is itself the only one.
+  static constexpr bool kHasPairs = kCanMultiplyPairs && kPacking == 2;
+  static constexpr int kOperands = kHasPairs ? 1 : kPacking;
 
-  static HWY_INLINE Vector LoadOperand(const T* from, int64_t count) {
-    if constexpr (kHasPairs) {
-      return LoadPairs(from, count);
-    } else {
-      return LoadFloats(from, count);
-    }
+  static HWY_INLINE Vector LoadPacked(const T* from, int64_t count) {
+    return kPacking == 2 ? LoadPairs(from, count) : LoadFloats(from, count);
+  }
+
+  static HWY_INLINE Vector Widen(Vector packed, int part) {
+    if constexpr (kPacking == 1) return packed;
+    const auto pairs = hn::BitCast(hn::Repartition<hwy::bfloat16_t, Floats>(), packed);
+    return part == 0 ? hn::PromoteEvenTo(kFloats, pairs) : hn::PromoteOddTo(kFloats, pairs);
+  }
+
+  static HWY_INLINE Vector Operand(Vector packed, int part) {
+    return kHasPairs ? packed : Widen(packed, part);
+  }
+
+  void PutInOrder(float* out) const {
+    if constexpr (kPacking == 1) return;
+    for (float* at = out; at < out + value_pitch_; at += kPacked)
+      hn::StoreInterleaved2(hn::Load(kFloats, at), hn::Load(kFloats, at + kLanes), kFloats, at);
+  }
+
+  // `count` is rows.count, which a caller may know as a constant.
+  static HWY_INLINE float* QueryAt(const Rows& rows, int64_t count, int64_t r, int64_t d) {
+    return rows.queries + d * count + r * kPacked;
   }
 
   void Load(Rows& rows) const {
@@ -129,7 +161,9 @@ class Decoder {
           reinterpret_cast<const T*>(rows.tile->queries + rows.token * shape_.query_stride) +
           (rows.first_head + r) * shape_.head_dim;
       ForEachVector<kPacking>(shape_.head_dim, [&](int64_t d, int64_t count) HWY_ATTR {
-        hn::Store(LoadOperand(query + d, count), kFloats, rows.queries + r * head_pitch_ + d);
+        for (int part = 0; part < kOperands; ++part)
+          hn::Store(Operand(LoadPacked(query + d, count), part), kFloats,
+                    QueryAt(rows, rows.count, r, d) + part * kLanes);
       });
     }
   }
@@ -141,9 +175,10 @@ class Decoder {
   // Asks for as many bytes of the next block as the caller is about to use of this one.
   HWY_INLINE void PrefetchFor(const std::byte*& ahead, int vectors) const {
     if (ahead >= ahead_end_) return;
-    const int lines = CeilDiv(vectors * kLanes * int{sizeof(T)}, 64);
+    const int64_t bytes = vectors * kLanes * int64_t{sizeof(T)};
     HWY_UNROLL(4)
-    for (int line = 0; line < lines; ++line, ahead += 64) __builtin_prefetch(ahead, 0, 2);
+    for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(ahead + at, 0, 2);
+    ahead += bytes;
   }
 
   template <int kRows>
@@ -164,10 +199,10 @@ class Decoder {
 
     int64_t d = 0;
     for (; d + kColumns * kLanes <= shape_.value_dim; d += kColumns * kLanes)
-      Accumulate<kRows, kColumns>(rows, keys, weights, decay, d, kLanes, ahead);
-    for (; d < shape_.value_dim; d += kLanes)
-      Accumulate<kRows, 1>(rows, keys, weights, decay, d, std::min(kLanes, shape_.value_dim - d),
-                           ahead);
+      Accumulate<kRows, kColumns>(rows, keys, weights, decay, d, kPacked, ahead);
+    for (; d < shape_.value_dim; d += kPacked)
+      Accumulate<kRows, kPacking>(rows, keys, weights, decay, d,
+                                  std::min(kPacked, shape_.value_dim - d), ahead);
   }
 
   // products[r][column + c] sums to the score of row r and key first + c. Past `end`, the last key
@@ -185,15 +220,18 @@ class Decoder {
     }
     const auto step = [&](int64_t d, int64_t count) __attribute__((always_inline)) HWY_ATTR {
       PrefetchFor(ahead, kColumns * kPacking);
-      HWY_UNROLL(4)
-      for (int c = 0; c < kColumns; ++c) {
-        const Vector key = LoadOperand(keys[c] + d, count);
-        __builtin_prefetch(keys[c] + d + kKeysAhead * stride_);
+      HWY_UNROLL(2)
+      for (int part = 0; part < kOperands; ++part) {
         HWY_UNROLL(4)
-        for (int r = 0; r < kRows; ++r) {
-          const Vector query = hn::Load(kFloats, rows.queries + r * head_pitch_ + d);
-          sums[r][c] =
-              kHasPairs ? MulAddPairs(query, key, sums[r][c]) : hn::MulAdd(query, key, sums[r][c]);
+        for (int c = 0; c < kColumns; ++c) {
+          const Vector key = Operand(LoadPacked(keys[c] + d, count), part);
+          if (part == 0) __builtin_prefetch(keys[c] + d + kKeysAhead * stride_);
+          HWY_UNROLL(4)
+          for (int r = 0; r < kRows; ++r) {
+            const Vector query = hn::Load(kFloats, QueryAt(rows, kRows, r, d) + part * kLanes);
+            sums[r][c] = kHasPairs ? MulAddPairs(query, key, sums[r][c])
+                                   : hn::MulAdd(query, key, sums[r][c]);
+          }
         }
       }
     };
@@ -235,7 +273,7 @@ class Decoder {
     return decay;
   }
 
-  // For kVectors vectors of the values from `d` on, each of `count` elements.
+  // For kVectors vectors of the values from `d` on, with `count` elements to a packed one.
   template <int kRows, int kVectors>
   HWY_INLINE void Accumulate(const Rows& rows, Range keys,
                              const float (&weights)[kRows][kBlockKeys], const float* decay,
@@ -256,7 +294,8 @@ class Decoder {
         __builtin_prefetch(values + kKeysAhead * stride + i);
       HWY_UNROLL(4)
       for (int v = 0; v < kVectors; ++v) {
-        const Vector value = LoadFloats(values + v * kLanes, count);
+        const Vector value =
+            Widen(LoadPacked(values + v / kPacking * kPacked, count), v % kPacking);
         HWY_UNROLL(4)
         for (int r = 0; r < kRows; ++r)
           sums[r][v] = hn::MulAdd(hn::Set(kFloats, weights[r][j]), value, sums[r][v]);
