@@ -1,6 +1,7 @@
 #include "proto/rpc.h"
 
 #include <arpa/inet.h>
+#include <openssl/crypto.h>
 
 #include <algorithm>
 #include <map>
@@ -11,6 +12,16 @@
 #include "grpcpp/create_channel.h"
 
 namespace ringfold {
+namespace {
+
+// By default OpenSSL 3 frees every thread's state at exit. Nothing can wait for gRPC's threads to
+// end, and one that ends just then frees its own state too. Only the first use of OpenSSL can turn
+// that off, so this runs before main, in every program that links the client or the server.
+[[gnu::constructor]] void KeepOpenSslThroughExit() {
+  OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr);
+}
+
+}  // namespace
 
 std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address,
                                            const ChannelOptions& options) {

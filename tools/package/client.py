@@ -14,7 +14,7 @@ ARCHIVE = Path("bazel-bin/client/libringfold_client.a")
 GENERATED = Path("bazel-bin/proto")
 HEADERS = ["client/client.h", "client/safetensors.h"]
 # What the archive calls. Between them they name all of Abseil that a user is likely to want.
-PACKAGES = ["grpc++", "protobuf"]
+PACKAGES = ["grpc++", "libcrypto", "protobuf"]
 TEMPLATES = {
     "ringfold.pc.in": "lib/pkgconfig",
     "RingfoldConfig.cmake.in": "lib/cmake/Ringfold",
