@@ -9,13 +9,20 @@
 #include "absl/log/log_sink_registry.h"
 #include "absl/strings/str_cat.h"
 #include "nlohmann/json.hpp"
+#include "spdlog/logger.h"
 #include "spdlog/sinks/stdout_color_sinks.h"
-#include "spdlog/spdlog.h"
 
 namespace ringfold {
 namespace {
 
 std::atomic<bool> as_json = false;
+
+// Not spdlog's default logger, which exit destroys while gRPC's threads may still log.
+spdlog::logger& Logger() {
+  static absl::NoDestructor<spdlog::logger> logger(
+      "ringfold", std::make_shared<spdlog::sinks::stderr_color_sink_mt>());
+  return *logger;
+}
 
 std::string Encode(const LogField& field) {
   if (const auto* text = std::get_if<std::string_view>(&field.value)) {
@@ -39,13 +46,12 @@ class LibraryLog final : public absl::LogSink {
 
 void StartLogging(const LogOptions& options, const std::string& process) {
   as_json = options.format == "json";
-  auto logger = std::make_shared<spdlog::logger>(
-      process, std::make_shared<spdlog::sinks::stderr_color_sink_mt>());
-  logger->set_level(spdlog::level::from_str(options.level));
-  logger->set_pattern(as_json ? R"({"time":"%Y-%m-%dT%H:%M:%S.%eZ","level":"%l","process":"%n",%v})"
+  spdlog::logger& logger = Logger();
+  logger = spdlog::logger(process, logger.sinks().front());
+  logger.set_level(spdlog::level::from_str(options.level));
+  logger.set_pattern(as_json ? R"({"time":"%Y-%m-%dT%H:%M:%S.%eZ","level":"%l","process":"%n",%v})"
                               : "%Y-%m-%dT%H:%M:%S.%eZ %^%l%$ [%n] %v",
                       spdlog::pattern_time_type::utc);
-  spdlog::set_default_logger(std::move(logger));
   static absl::NoDestructor<LibraryLog> library_log;
   absl::AddLogSink(library_log.get());
   absl::SetStderrThreshold(absl::LogSeverity::kFatal);
@@ -55,12 +61,12 @@ void StartLogging(const LogOptions& options, const std::string& process) {
 void Log(LogLevel level, std::string_view event, std::initializer_list<LogField> fields) {
   constexpr std::array kLevels = {spdlog::level::debug, spdlog::level::info, spdlog::level::warn,
                                   spdlog::level::err};
-  if (!spdlog::should_log(kLevels[static_cast<int>(level)])) return;
+  if (!Logger().should_log(kLevels[static_cast<int>(level)])) return;
   std::string line = as_json ? absl::StrCat(R"("event":")", event, "\"") : std::string(event);
   for (const LogField& field : fields) {
     absl::StrAppend(&line, as_json ? ",\"" : " ", field.name, as_json ? "\":" : "=", Encode(field));
   }
-  spdlog::log(kLevels[static_cast<int>(level)], line);
+  Logger().log(kLevels[static_cast<int>(level)], line);
 }
 
 }  // namespace ringfold
