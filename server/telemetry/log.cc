@@ -50,8 +50,8 @@ void StartLogging(const LogOptions& options, const std::string& process) {
   logger = spdlog::logger(process, logger.sinks().front());
   logger.set_level(spdlog::level::from_str(options.level));
   logger.set_pattern(as_json ? R"({"time":"%Y-%m-%dT%H:%M:%S.%eZ","level":"%l","process":"%n",%v})"
-                              : "%Y-%m-%dT%H:%M:%S.%eZ %^%l%$ [%n] %v",
-                      spdlog::pattern_time_type::utc);
+                             : "%Y-%m-%dT%H:%M:%S.%eZ %^%l%$ [%n] %v",
+                     spdlog::pattern_time_type::utc);
   static absl::NoDestructor<LibraryLog> library_log;
   absl::AddLogSink(library_log.get());
   absl::SetStderrThreshold(absl::LogSeverity::kFatal);
