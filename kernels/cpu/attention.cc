@@ -22,7 +22,8 @@ class Forward : PanelKernel {
  public:
   explicit Forward(const Tile& tile)
       : PanelKernel(tile, {.block_keys = kMostBlockKeys,
-                           .key_floats = Pitch(tile.head_dim) + Pitch(tile.value_dim),
+                           .key_floats = Pitch(tile.head_dim),
+                           .strip_floats = Pitch(tile.value_dim),
                            .panel_lines = 2 + Pitch(tile.head_dim) + Pitch(tile.value_dim),
                            .score_arrays = 1}),
         defers_scale_(tile.softcap == 0 && tile.slopes == nullptr && tile.mask.data == nullptr &&
@@ -38,9 +39,9 @@ class Forward : PanelKernel {
       std::fill(Total(panel), Queries(panel), 0.0f);
     }
     ForEachBlock(
-        [&](const std::byte* key, const std::byte* value, float* to) HWY_ATTR {
-          LoadOperand(key, tile_.head_dim, to);
-          Widen(value, tile_.value_dim, to + head_pitch_);
+        [&](int64_t key) HWY_ATTR {
+          LoadOperand(KeyAt(key), tile_.head_dim, BlockRow(key));
+          Widen(ValueAt(key), tile_.value_dim, IntoStrips(key));
         },
         [&](const Panel& panel, Range keys) HWY_ATTR {
           WithVectors(panel.width, [&](auto vectors) HWY_ATTR { Attend<vectors>(panel, keys); });
@@ -74,11 +75,9 @@ class Forward : PanelKernel {
   bool ValuesAreFinite() {
     if (!values_are_finite_) {
       auto bad = hn::MaskFalse(kFloats);
-      for (int64_t j = 0; j < block_keys_.size(); ++j) {
-        for (int64_t d = 0; d < tile_.value_dim; d += kLanes) {
-          bad = hn::Or(bad, hn::Not(hn::IsFinite(
-                                hn::Load(kFloats, block_ + j * block_pitch_ + head_pitch_ + d))));
-        }
+      for (int64_t key = block_keys_.begin; key < block_keys_.end; ++key) {
+        Widen(ValueAt(key), tile_.value_dim,
+              [&](int64_t, Vector x) HWY_ATTR { bad = hn::Or(bad, hn::Not(hn::IsFinite(x))); });
       }
       values_are_finite_ = hn::AllFalse(kFloats, bad);
     }
@@ -88,11 +87,10 @@ class Forward : PanelKernel {
   // Folds the block into a panel.
   template <int kVectors>
   void Attend(const Panel& panel, Range keys) {
-    const float* first = BlockRow(keys.begin);
     // Taking the maximum here saves a pass. It holds unless the scores
     // change, or the micro-kernel overran them.
-    Tops<kVectors> tops = Score<kVectors>(Queries(panel), first, keys.size(), tile_.head_dim,
-                                          scores_, Tops<kVectors>(panel));
+    Tops<kVectors> tops = Score<kVectors>(Queries(panel), BlockRow(keys.begin), keys.size(),
+                                          tile_.head_dim, scores_, Tops<kVectors>(panel));
     if (!defers_scale_) {
       ChangeScores(panel, keys, [scale = tile_.scale](Vector score, int64_t, int64_t) HWY_ATTR {
         return hn::Mul(score, hn::Set(kFloats, scale));
@@ -114,8 +112,7 @@ class Forward : PanelKernel {
     const auto accumulate = hides && !ValuesAreFinite()
                                 ? &Forward::Accumulate<kVectors, Product::kSkipZeros>
                                 : &Forward::Accumulate<kVectors, Product::kPlain>;
-    (this->*accumulate)(scores_, first + head_pitch_, keys.size(), tile_.value_dim, decay,
-                        Out(panel));
+    (this->*accumulate)(scores_, keys, tile_.value_dim, decay, Out(panel));
   }
 
   template <int kVectors>

@@ -31,11 +31,15 @@ void AddFloats(const float* from, int64_t count, float* to) {
 
 namespace {
 
+// A block should take well under L2, which is at least 1 MiB on most processors with AVX-512.
+constexpr int64_t kBlockKeys = HWY_TARGET <= HWY_AVX3 ? 128 : 64;
+
 class Backward : PanelKernel {
  public:
   explicit Backward(const Tile& tile)
-      : PanelKernel(tile, {.block_keys = 64,
-                           .key_floats = 3 * Pitch(tile.head_dim) + 2 * Pitch(tile.value_dim),
+      : PanelKernel(tile, {.block_keys = kBlockKeys,
+                           .key_floats = 2 * Pitch(tile.head_dim) + 2 * Pitch(tile.value_dim),
+                           .strip_floats = Pitch(tile.head_dim),
                            .panel_lines = 3 + 3 * Pitch(tile.head_dim) + 2 * Pitch(tile.value_dim) +
                                           kLineFloats,
                            .score_arrays = 3}),
@@ -44,13 +48,14 @@ class Backward : PanelKernel {
 
   void Run() {
     for (int64_t p = 0; p < panels_; ++p) Load(PanelAt(p));
-    // A key's row of the block: K and V as operands, dk and dv, and K as floats.
+    // A key's row of the block: K and V as operands, and then dk and dv. The strips hold K.
     ForEachBlock(
-        [&](const std::byte* key, const std::byte* value, float* to) HWY_ATTR {
-          LoadOperand(key, tile_.head_dim, to);
-          LoadOperand(value, tile_.value_dim, to + head_pitch_);
+        [&](int64_t key) HWY_ATTR {
+          float* to = BlockRow(key);
+          LoadOperand(KeyAt(key), tile_.head_dim, to);
+          LoadOperand(ValueAt(key), tile_.value_dim, to + head_pitch_);
           std::fill_n(to + both_, both_, 0.0f);
-          WidenFinite(key, tile_.head_dim, to + 2 * both_);
+          WidenFinite(KeyAt(key), tile_.head_dim, IntoStrips(key));
         },
         [&](const Panel& panel, Range keys) HWY_ATTR {
           WithVectors(panel.width, [&](auto vectors) HWY_ATTR { Attend<vectors>(panel, keys); });
@@ -72,15 +77,14 @@ class Backward : PanelKernel {
 
   // A hidden pair has P' = dS = 0, which must not meet a NaN. So this zeroes what is not finite,
   // and returns whether all was. A visible pair is NaN through its score or its row's taint.
-  bool WidenFinite(const std::byte* from, int64_t size, float* to) const {
-    Widen(from, size, to);
+  template <typename Put>
+  HWY_INLINE bool WidenFinite(const std::byte* from, int64_t size, Put put) const {
     bool is_finite = true;
-    for (int64_t d = 0; d < size; d += kLanes) {
-      const Vector x = hn::Load(kFloats, to + d);
+    Widen(from, size, [&](int64_t d, Vector x) HWY_ATTR {
       const auto lanes = hn::IsFinite(x);
-      hn::Store(hn::IfThenElseZero(lanes, x), kFloats, to + d);
-      is_finite &= hn::AllFalse(kFloats, hn::AndNot(lanes, hn::FirstN(kFloats, size - d)));
-    }
+      put(d, hn::IfThenElseZero(lanes, x));
+      is_finite &= hn::AllTrue(kFloats, lanes);
+    });
     return is_finite;
   }
 
@@ -100,8 +104,8 @@ class Backward : PanelKernel {
       }
       Lse(panel)[lane] = lse * tile_.lse_unit;
       Dot(panel)[lane] = tile_.lse[token * tile_.state_heads + head];
-      WidenFinite(row, tile_.head_dim, to);
-      if (!WidenFinite(row + tile_.query_row.dout, tile_.value_dim, to + head_pitch_))
+      WidenFinite(row, tile_.head_dim, IntoRow(to));
+      if (!WidenFinite(row + tile_.query_row.dout, tile_.value_dim, IntoRow(to + head_pitch_)))
         Taint(panel)[lane] = NAN;
     });
   }
@@ -129,8 +133,7 @@ class Backward : PanelKernel {
 
     HWY_ALIGN float ones[kVectors * kLanes];
     std::ranges::fill(ones, 1.0f);
-    Accumulate<kVectors, Product::kPlain>(slopes, first + 2 * both_, count, tile_.head_dim, ones,
-                                          Dq(panel));
+    Accumulate<kVectors, Product::kPlain>(slopes, keys, tile_.head_dim, ones, Dq(panel));
     AddToKeys<kVectors>(panel, slopes, count, 0, tile_.head_dim, first + both_);
     AddToKeys<kVectors>(panel, scores_, count, head_pitch_, tile_.value_dim, first + both_);
   }
@@ -141,12 +144,16 @@ class Backward : PanelKernel {
                                   const float* capped) {
     float* HWY_RESTRICT scores = scores_;
     const Vector zero = hn::Zero(kFloats), scale = hn::Set(kFloats, tile_.scale);
+    // This loop needs nothing from beyond L2, so it fetches what AddToKeys will.
+    const float* ahead = Rows(panel);
     for (int v = 0; v < kVectors; ++v) {
       const Vector lse = hn::Load(kFloats, Lse(panel) + v * kLanes),
                    dot = hn::Load(kFloats, Dot(panel) + v * kLanes),
                    taint = hn::Load(kFloats, Taint(panel) + v * kLanes);
       const auto is_empty = hn::IsInf(lse);
-      for (int64_t j = 0; j < keys.size(); ++j) {
+      for (int64_t j = 0; j < keys.size(); ++j, ahead += 2 * kLineFloats) {
+        __builtin_prefetch(ahead, 0, 2);
+        __builtin_prefetch(ahead + kLineFloats, 0, 2);
         const int64_t at = (j * kVectors + v) * kLanes;
         const Vector weight = hn::IfThenZeroElse(
             is_empty, ExpOfNonPositive(hn::Sub(hn::Load(kFloats, scores + at), lse)));

@@ -14,10 +14,11 @@
 // by 4 vectors in registers (3 by 8 where there are 32), and does 12 multiply-adds for 7 loads.
 //
 // Keys come in blocks of 128 or 256. A block is converted to float32 once, and then used by all the
-// tile's panels, so conversion costs about a hundredth of the arithmetic. A panel's scores stay in
-// or near L1, and the block and the panels in L2. Each panel visits only the keys that the band
-// lets it see. The next block is prefetched a few cache lines for each micro-kernel, since a burst
-// is dropped by some processors and stalls others.
+// tile's panels, so loading it costs a few hundredths of the arithmetic. Its values are cut into
+// *strips* as wide as the micro-kernel, which then reads one stretch of memory. A panel's scores
+// stay in or near L1, and the block and the panels in L2. Each panel visits only the keys that the
+// band lets it see. The next block is prefetched a few cache lines for each micro-kernel, since a
+// burst is dropped by some processors and stalls others.
 //
 // Where the processor can multiply pairs of bfloat16 (AVX-512 BF16), a pair takes a float's place
 // in the products of two inputs, at twice the rate and with exact products. Weights stay in
@@ -55,7 +56,6 @@ inline constexpr int64_t kPanelRows = kPanelVectors * kLanes;
 // The fallback takes the wide shape, so that every x86 machine tests both.
 inline constexpr int kColumns = HWY_REGISTERS >= 32 || HWY_TARGET == HWY_SSE2 ? 8 : 4;
 inline constexpr int64_t kLineFloats = 16, kLineBytes = 64;
-inline constexpr int64_t kKeysAhead = 8;  // Of a prefetch from L2.
 
 // A head's rows lie a token apart, which is too far for the processor to foresee. So a loop that
 // reads one asks for that of a later token.
@@ -88,11 +88,10 @@ HWY_INLINE Vector MultiplyAdd(Vector row, Vector scalar, Vector sum) {
   }
 }
 
-// The micro-kernel. Calls put(c, v, the sum over i < depth of panel[i][v] * scalars[i][c]), and
-// prefetch(the scalars of step i) at each step.
-template <int kVectors, Product kProduct, typename Put, typename Prefetch = decltype([](auto) {})>
+// The micro-kernel. Calls put(c, v, the sum over i < depth of panel[i][v] * scalars[i][c]).
+template <int kVectors, Product kProduct, typename Put>
 HWY_INLINE void Multiply(const float* HWY_RESTRICT panel, const float* HWY_RESTRICT scalars,
-                         int64_t depth, Strides strides, Put put, Prefetch prefetch = {}) {
+                         int64_t depth, Strides strides, Put put) {
   Vector sums[kColumns][kVectors];
   HWY_UNROLL(8)
   for (int c = 0; c < kColumns; ++c) {
@@ -101,7 +100,6 @@ HWY_INLINE void Multiply(const float* HWY_RESTRICT panel, const float* HWY_RESTR
   }
   HWY_UNROLL(2)
   for (int64_t i = 0; i < depth; ++i, panel += strides.panel_step, scalars += strides.step) {
-    prefetch(scalars);
     Vector rows[kVectors];
     HWY_UNROLL(3)
     for (int v = 0; v < kVectors; ++v) rows[v] = hn::Load(kFloats, panel + v * kLanes);
@@ -173,10 +171,10 @@ struct Panel {
 // Walks a tile's blocks and panels, and turns them into masked scores.
 class PanelKernel {
  protected:
-  // A kernel's own needs: keys to a block, floats for each of those, lines for each panel, and
-  // arrays of the size of the scores.
+  // A kernel's own needs: keys to a block, floats for each of those in its row and in the strips,
+  // lines for each panel, and arrays of the size of the scores.
   struct Room {
-    int64_t block_keys, key_floats, panel_lines, score_arrays;
+    int64_t block_keys, key_floats, strip_floats, panel_lines, score_arrays;
   };
 
   static int64_t Pitch(int64_t size) { return RoundUp(size, kLineFloats); }
@@ -194,12 +192,15 @@ class PanelKernel {
         // The micro-kernel overruns the last key and the last value by less than kColumns.
         score_floats_((room.block_keys + kColumns) * kPanelRows),
         block_size_(room.block_keys),
+        // Likewise an odd number of lines for a strip.
+        strip_keys_(room.block_keys + kLineFloats / kColumns),
         panel_floats_((Panel::kOwnLines + room.panel_lines) * kPanelRows) {
     const int64_t block = (block_size_ + kColumns) * block_pitch_,
                   scores = (1 + room.score_arrays) * score_floats_;
-    const int64_t staging = kPanelRows * staging_pitch_;
-    block_ = Scratch(block + scores + staging + panels_ * panel_floats_);
-    addends_ = block_ + block;
+    const int64_t strips = strip_keys_ * room.strip_floats, staging = kPanelRows * staging_pitch_;
+    block_ = Scratch(block + strips + scores + staging + panels_ * panel_floats_);
+    strips_ = block_ + block;
+    addends_ = strips_ + strips;
     scores_ = addends_ + score_floats_;
     staging_ = addends_ + scores;
     panel_memory_ = staging_ + staging;
@@ -244,16 +245,40 @@ class PanelKernel {
     });
   }
 
-  // Both write whole vectors, with zeros past the end. An *operand* is for Score: floats, or pairs.
-  HWY_INLINE void Widen(const std::byte* from, int64_t size, float* to) const {
+  const std::byte* KeyAt(int64_t key) const { return tile_.key_values + key * tile_.key_stride; }
+  const std::byte* ValueAt(int64_t key) const {
+    return KeyAt(key) + tile_.head_dim * element_bytes_;
+  }
+
+  // Calls put(d, the elements from d on as floats), with zeros past the end.
+  template <typename Put>
+  HWY_INLINE void Widen(const std::byte* from, int64_t size, Put put) const {
     WithElement(tile_.dtype, [&]<typename T>(T*) HWY_ATTR {
       ForEachVector(size, [&](int64_t d, int64_t count) HWY_ATTR {
-        hn::Store(LoadFloats(reinterpret_cast<const T*>(from) + d, count), kFloats, to + d);
+        put(d, LoadFloats(reinterpret_cast<const T*>(from) + d, count));
       });
     });
   }
-  void LoadOperand(const std::byte* from, int64_t size, float* to) const {
-    if (!has_pairs_) return Widen(from, size, to);
+  // Two kinds of `put`: into a row, and into the strips as the vector of `key`.
+  static HWY_INLINE auto IntoRow(float* row) {
+    return [row](int64_t d, Vector x) HWY_ATTR { hn::Store(x, kFloats, row + d); };
+  }
+  HWY_INLINE auto IntoStrips(int64_t key) const {
+    return [first = StripsAt(key), keys = strip_keys_](int64_t d, auto x) HWY_ATTR {
+      if constexpr (kLanes > kColumns) {
+        const hn::Half<hn::DFromV<decltype(x)>> half;
+        static_assert(hn::MaxLanes(half) == kColumns);
+        hn::Store(hn::LowerHalf(half, x), half, first + d * keys);
+        hn::Store(hn::UpperHalf(half, x), half, first + (d + kColumns) * keys);
+      } else {
+        hn::Store(x, kFloats, first + (d - d % kColumns) * keys + d % kColumns);
+      }
+    };
+  }
+
+  // An *operand* is for Score: whole vectors of floats, or of pairs.
+  HWY_INLINE void LoadOperand(const std::byte* from, int64_t size, float* to) const {
+    if (!has_pairs_) return Widen(from, size, IntoRow(to));
     ForEachVector<2>(size, [&](int64_t d, int64_t count) HWY_ATTR {
       hn::Store(LoadPairs(from + 2 * d, count), kFloats, to + d / 2);
     });
@@ -272,17 +297,15 @@ class PanelKernel {
     Transpose(staging_, staging_pitch_, panel.width, RoundUp(DepthOf(size), 4), to, panel.width);
   }
 
-  // For each block that is not wholly hidden: calls load(key, value, to) for each of its keys, then
+  // For each block that is not wholly hidden: calls load(key) for each of its keys, then
   // visit(panel, keys) for each panel and the keys that it may see, and then end().
   template <typename Load, typename Visit, typename End>
   HWY_INLINE void ForEachBlock(Load load, Visit visit, End end) {
-    const int64_t key_bytes = tile_.head_dim * element_bytes_;
     for (int64_t first = 0; first < tile_.keys; first += block_size_) {
       if (!BeginBlock(BlockAt(first))) continue;
-      for (int64_t j = 0; j < block_keys_.size(); ++j) {
-        const std::byte* key = tile_.key_values + (first + j) * tile_.key_stride;
-        PrefetchLaterRow(key, key_value_bytes_, tile_.key_stride);
-        load(key, key + key_bytes, block_ + j * block_pitch_);
+      for (int64_t key = first; key < block_keys_.end; ++key) {
+        PrefetchLaterRow(KeyAt(key), key_value_bytes_, tile_.key_stride);
+        load(key);
       }
       const Range next = BlockAt(first + block_size_);
       const Range seeing = tile_.band.QueriesSeeing({0, tile_.tokens}, block_keys_);
@@ -329,30 +352,25 @@ class PanelKernel {
     return Finish(finish);  // A copy, since what is returned lives in memory.
   }
 
-  // to[d][row] = to[d][row] * decay[row] + the sum over the keys of weights[key][row] *
-  // vectors[key][d].
+  // to[d][row] = to[d][row] * decay[row] + the sum over the keys of weights[key][row] * element d
+  // of the key's vector in the strips.
   template <int kVectors, Product kProduct>
-  HWY_NOINLINE void Accumulate(const float* weights, const float* vectors, int64_t count,
-                               int64_t size, const float* HWY_RESTRICT decay,
-                               float* HWY_RESTRICT to) {
-    const Strides strides{kVectors * kLanes, block_pitch_, 1};
-    // Each key's scalars are in another cache line, too far apart for the processor to foresee.
-    const auto prefetch = [ahead = kKeysAhead * block_pitch_](const float* scalars) {
-      __builtin_prefetch(scalars + ahead);
-    };
+  HWY_NOINLINE void Accumulate(const float* weights, Range keys, int64_t size,
+                               const float* HWY_RESTRICT decay, float* HWY_RESTRICT to) {
+    constexpr Strides kStrides{kVectors * kLanes, kColumns, 1};
+    const float* strips = StripsAt(keys.begin);
     for (int64_t d = 0; d < size; d += kColumns, to += kColumns * kVectors * kLanes) {
       PrefetchNextBlock();
       HWY_UNROLL(24)
       for (int i = 0; i < kColumns * kVectors * kLanes; i += kLineFloats)
         __builtin_prefetch(to + i);
       Multiply<kVectors, kProduct>(
-          weights, vectors + d, count, strides,
+          weights, strips + d * strip_keys_, keys.size(), kStrides,
           [&](int c, int v, Vector sum) HWY_ATTR {
             float* at = to + (c * kVectors + v) * kLanes;
             hn::Store(hn::MulAdd(hn::Load(kFloats, at), hn::Load(kFloats, decay + v * kLanes), sum),
                       kFloats, at);
-          },
-          prefetch);
+          });
     }
   }
 
@@ -419,6 +437,8 @@ class PanelKernel {
     return memory.data();
   }
 
+  float* StripsAt(int64_t key) const { return strips_ + (key - block_keys_.begin) * kColumns; }
+
   Range BlockAt(int64_t first) const {
     return Intersect({0, tile_.keys}, {first, first + block_size_});
   }
@@ -437,7 +457,7 @@ class PanelKernel {
   HWY_INLINE void PrefetchNextBlock() {
     auto [keys, offset] = ahead_;
     for (int64_t line = 0; line < lines_ahead_ && !keys.empty(); ++line) {
-      __builtin_prefetch(tile_.key_values + keys.begin * tile_.key_stride + offset, 0, 2);
+      __builtin_prefetch(KeyAt(keys.begin) + offset, 0, 2);
       offset += kLineBytes;
       if (offset < key_value_bytes_) continue;
       offset = 0;
@@ -504,9 +524,10 @@ class PanelKernel {
     }
   }
 
-  const int64_t block_size_, panel_floats_;
+  const int64_t block_size_, strip_keys_, panel_floats_;
   const int64_t element_bytes_ = SizeOf(tile_.dtype);
   const int64_t key_value_bytes_ = (tile_.head_dim + tile_.value_dim) * element_bytes_;
+  float* strips_ = nullptr;   // [d / kColumns][strip_keys_][d % kColumns]
   float* addends_ = nullptr;  // [key][row], from the dense mask.
   float* panel_memory_ = nullptr;
   std::bitset<kMostBlockKeys> hidden_keys_;  // Those of the block that the key mask hides.

@@ -12,8 +12,9 @@
 namespace ringfold::cpu {
 namespace {
 
-// A tile's rows should stay in a core's L2 cache while its keys stream past.
-constexpr int64_t kTileBytes = 576 << 10, kBackwardTileBytes = 512 << 10;
+// A tile's rows should stay in a core's L2 cache while its keys stream past. But a backward tile
+// also adds to its keys' gradients in memory, which costs more than reading its rows from L3.
+constexpr int64_t kTileBytes = 576 << 10, kBackwardTileBytes = 2 << 20;
 constexpr int64_t kRowMultiple = 48;  // Whole panels, on every instruction set.
 constexpr int64_t kMostRows = 768;
 // Enough keys that loading and folding the rows cost little, and few enough that a tile takes
