@@ -50,7 +50,9 @@ TEST_P(KernelTest, RandomMixesOfEveryOption) {
 
 TEST_P(KernelTest, GradientsOfRandomMixes) {
   for (int seed = 0; seed < 120; ++seed) {
-    const Case c = Oracle::MakeBackward(reference::RandomCase(seed, {.with_dropout = true}), seed);
+    const Case c = Oracle::MakeBackward(
+        reference::RandomCase(seed, {.longest = seed % 10 == 0 ? 400 : 150, .with_dropout = true}),
+        seed);
     ASSERT_EQ(Oracle(c).Judge(Attend(c, 1 + seed % 2)), "")
         << "seed " << seed << ": " << c.ToString();
   }
@@ -101,6 +103,18 @@ TEST_P(KernelTest, ScoresFarFromZero) {
     c.Add(c.tensors["q"].info, [](int64_t) { return 32; });
     c.Add(c.tensors["k"].info, [&](int64_t) { return key; });
     EXPECT_EQ(Oracle(c).Judge(Attend(c)), "");
+  }
+}
+
+TEST_P(KernelTest, OneKeyThatStandsOutAnywhereRulesADecodeStep) {
+  constexpr int64_t kKeys = 100;
+  for (int64_t key = 0; key < kKeys; key += 3) {
+    Case c = MakeCase({.queries = 1, .keys = kKeys, .head_dim = 1}, {.scale = 1});
+    c.tensors["q"].Set(0, 1);
+    c.tensors["k"].Set(key, 200);  // Its weight overflows under any other top.
+    EXPECT_EQ(Oracle(c).Judge(Attend(c)), "") << "key " << key;
+    c.tensors["k"].Set(key, NAN);
+    EXPECT_TRUE(std::isnan(Attend(c).out[0])) << "key " << key;
   }
 }
 

@@ -41,8 +41,8 @@ struct Rows {
   int64_t token, first_head, count;
   Range keys;
   float* queries;  // As operands, with the rows taking turns.
-  float* out;      // [count][value_pitch], to be divided by `sum`.
-  float top[kMostRows], sum[kMostRows];
+  float* out;      // [count][value_pitch], to be divided by the total of the row's `sums`.
+  float top[kMostRows], sums[kMostRows][kLanes];
 };
 
 // Lane i of the result is the sum of the lanes of vectors[i].
@@ -115,8 +115,9 @@ class Decoder {
       for (int64_t r = 0; r < rows.count; ++r) {
         const int64_t row = rows.token * shape_.state_heads + rows.first_head + r;
         PutInOrder(rows.out + r * value_pitch_);
-        FoldRow(rows.top[r], rows.sum[r], rows.out + r * value_pitch_, shape_.value_dim,
-                rows.tile->lse[row], rows.tile->out + row * shape_.value_dim);
+        FoldRow(rows.top[r], hn::ReduceSum(kFloats, hn::LoadU(kFloats, rows.sums[r])),
+                rows.out + r * value_pitch_, shape_.value_dim, rows.tile->lse[row],
+                rows.tile->out + row * shape_.value_dim);
       }
     }
   }
@@ -128,6 +129,10 @@ class Decoder {
   // It gives a score that many operands, or is itself the only one.
   static constexpr bool kHasPairs = kCanMultiplyPairs && kPacking == 2;
   static constexpr int kOperands = kHasPairs ? 1 : kPacking;
+  // A core has few requests to memory in flight, and never makes up for a time with none. So the
+  // products of keys ask for less than they use, and a row's sums and its softmax for the rest.
+  static constexpr int64_t kPrefetchOfProducts = kColumns * kPacked * 3 / 4;
+  static constexpr int64_t kPrefetchOfRow = kLanes * 6;
 
   static HWY_INLINE Vector LoadPacked(const T* from, int64_t count) {
     return kPacking == 2 ? LoadPairs(from, count) : LoadFloats(from, count);
@@ -172,10 +177,10 @@ class Decoder {
     return reinterpret_cast<const T*>(rows.tile->key_values + key * shape_.key_stride);
   }
 
-  // Asks for as many bytes of the next block as the caller is about to use of this one.
-  HWY_INLINE void PrefetchFor(const std::byte*& ahead, int vectors) const {
+  // Asks for the next block's next elements.
+  HWY_INLINE void Prefetch(const std::byte*& ahead, int64_t elements) const {
     if (ahead >= ahead_end_) return;
-    const int64_t bytes = vectors * kLanes * int64_t{sizeof(T)};
+    const int64_t bytes = elements * int64_t{sizeof(T)};
     HWY_UNROLL(4)
     for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(ahead + at, 0, 2);
     ahead += bytes;
@@ -189,13 +194,17 @@ class Decoder {
       Vector products[kRows][kLanes];
       for (int64_t c = 0; c < kLanes; c += kColumns)
         Multiply<kRows>(rows, keys.begin + j + c, keys.end, c, products, ahead);
-      for (int r = 0; r < kRows; ++r)
+      for (int r = 0; r < kRows; ++r) {
+        Prefetch(ahead, kPrefetchOfRow);
         hn::Store(Adjust(rows, r, keys.begin + j, keys.end, SumEach(products[r])), kFloats,
                   weights[r] + j);
+      }
     }
     float decay[kRows];
-    for (int r = 0; r < kRows; ++r)
-      decay[r] = Softmax(weights[r], keys.size(), rows.top[r], rows.sum[r]);
+    for (int r = 0; r < kRows; ++r) {
+      Prefetch(ahead, kPrefetchOfRow);
+      decay[r] = Softmax(weights[r], keys.size(), rows.top[r], rows.sums[r]);
+    }
 
     int64_t d = 0;
     for (; d + kColumns * kLanes <= shape_.value_dim; d += kColumns * kLanes)
@@ -219,7 +228,7 @@ class Decoder {
       for (int r = 0; r < kRows; ++r) sums[r][c] = hn::Zero(kFloats);
     }
     const auto step = [&](int64_t d, int64_t count) __attribute__((always_inline)) HWY_ATTR {
-      PrefetchFor(ahead, kColumns * kPacking);
+      Prefetch(ahead, kPrefetchOfProducts);
       HWY_UNROLL(2)
       for (int part = 0; part < kOperands; ++part) {
         HWY_UNROLL(4)
@@ -257,19 +266,24 @@ class Decoder {
   }
 
   // Turns one row's scores into weights, and gives the factor by which earlier weights shrink.
-  static HWY_INLINE float Softmax(float* scores, int64_t count, float& top, float& sum) {
-    Vector tops = hn::Set(kFloats, top), sums = hn::Zero(kFloats);
+  static HWY_INLINE float Softmax(float* scores, int64_t count, float& top, float* sums) {
+    Vector tops = hn::Set(kFloats, top);
     for (int64_t j = 0; j < count; j += kLanes) tops = hn::Max(tops, hn::Load(kFloats, scores + j));
-    const float old_top = std::exchange(top, hn::ReduceMax(kFloats, tops));
+    float decay = 1;
+    // Few blocks of a long context raise the top, and the others need no step across lanes.
+    if (!hn::AllTrue(kFloats, hn::Eq(tops, hn::Set(kFloats, top)))) {
+      const float old_top = std::exchange(top, hn::ReduceMax(kFloats, tops));
+      decay = hn::GetLane(ExpOfNonPositive(hn::Set(kFloats, old_top - top)));
+    }
     // A row that has seen no key must not compute -inf - -inf.
     tops = hn::Set(kFloats, top == kMinusInfinity ? 0 : top);
+    Vector sum = hn::Mul(hn::LoadU(kFloats, sums), hn::Set(kFloats, decay));
     for (int64_t j = 0; j < count; j += kLanes) {
       const Vector weight = ExpOfNonPositive(hn::Sub(hn::Load(kFloats, scores + j), tops));
       hn::Store(weight, kFloats, scores + j);
-      sums = hn::Add(sums, weight);
+      sum = hn::Add(sum, weight);
     }
-    const float decay = hn::GetLane(ExpOfNonPositive(hn::Sub(hn::Set(kFloats, old_top), tops)));
-    sum = sum * decay + hn::ReduceSum(kFloats, sums);
+    hn::StoreU(sum, kFloats, sums);
     return decay;
   }
 
@@ -289,7 +303,7 @@ class Decoder {
     const int64_t stride = stride_;
     const T* values = KeyAt(rows, keys.begin) + shape_.head_dim + d;
     for (int64_t j = 0; j < keys.size(); ++j, values += stride) {
-      PrefetchFor(ahead, kVectors);
+      Prefetch(ahead, kVectors * kLanes);
       for (int i = 0; i < kVectors * kLanes; i += 64 / sizeof(T))
         __builtin_prefetch(values + kKeysAhead * stride + i);
       HWY_UNROLL(4)
