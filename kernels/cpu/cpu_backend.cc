@@ -127,8 +127,9 @@ class CpuWorkspace final : public Workspace {
   void ForEachChunk(int64_t tokens, int64_t token_bytes, absl::FunctionRef<void(Range)> visit) {
     if (tokens * token_bytes == 0) return;
     const int64_t chunk = CeilDiv(128 << 10, token_bytes);
-    team_.ForEach({0, CeilDiv(tokens, chunk)},
-                  [&](int64_t i) { visit({i * chunk, std::min(tokens, (i + 1) * chunk)}); });
+    team_.ForEach({0, CeilDiv(tokens, chunk)}, [&](int64_t i) {
+      visit({i * chunk, std::min(tokens, (i + 1) * chunk)});
+    });
   }
 
   StateRows RowsOf(State state, Range offsets) {

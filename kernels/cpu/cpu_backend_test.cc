@@ -3,11 +3,13 @@
 #include "kernels/cpu/cpu_backend.h"
 
 #include <cmath>
+#include <cstring>
 #include <vector>
 
 #include "engine/base/util.h"
 #include "gmock/gmock.h"
 #include "hwy/targets.h"
+#include "kernels/cpu/amx.h"
 #include "kernels/cpu/attention.h"
 #include "kernels/cpu/merge.h"
 #include "tests/support/local_group.h"
@@ -21,12 +23,16 @@ using reference::MakeCase;
 using reference::Oracle;
 
 constexpr AttendOptions kCausal{.causal = true};
+constexpr DType kTypes[] = {DType::kFloat32, DType::kFloat16, DType::kBFloat16};
+// Large enough for AMX, with several blocks of keys.
+constexpr int64_t kLength = 600, kDim = 24;
 
 class KernelTest : public testing::TestWithParam<int64_t> {
  protected:
   void SetUp() override {
     hwy::SetSupportedTargetsForTest(GetParam());
-    ASSERT_STREQ(InstructionSet(), hwy::TargetName(GetParam()));
+    ASSERT_STREQ(InstructionSet(),
+                 GetParam() == HWY_AVX3_SPR && HasAmx() ? "AMX" : hwy::TargetName(GetParam()));
   }
   void TearDown() override { hwy::SetSupportedTargetsForTest(0); }
 
@@ -58,6 +64,15 @@ TEST_P(KernelTest, GradientsOfRandomMixes) {
   }
 }
 
+TEST_P(KernelTest, RandomMixesOfLargeTiles) {
+  for (int seed = 0; seed < 40; ++seed) {
+    const Case c = reference::RandomCase(
+        seed, {.longest = kLength, .most_sequences = 1, .dims = {17, 33}, .with_dropout = true});
+    const Case pass = seed % 3 == 0 ? Oracle::MakeBackward(c, seed) : c;
+    ASSERT_EQ(Oracle(pass).Judge(Attend(pass)), "") << "seed " << seed << ": " << pass.ToString();
+  }
+}
+
 TEST_P(KernelTest, DecodeStepsOfRandomContexts) {
   test::LocalGroup group(test::MakeLocalTransports(1), [](int) { return CreateBackend(2); });
   for (int seed = 0; seed < 120; ++seed) {
@@ -69,9 +84,9 @@ TEST_P(KernelTest, DecodeStepsOfRandomContexts) {
 
 TEST_P(KernelTest, HeadSizesAtEveryEdge) {
   for (const int64_t dim : {1, 2, 5, 7, 15, 16, 33, 63, 64, 65, 128, 255, 575, 576}) {
-    for (const DType dtype : {DType::kFloat32, DType::kFloat16, DType::kBFloat16}) {
+    for (const DType dtype : kTypes) {
       const Case c = MakeCase(
-          {.queries = 53, .keys = 70, .head_dim = dim, .value_dim = 577 - dim, .dtype = dtype},
+          {.queries = 67, .keys = 70, .head_dim = dim, .value_dim = 577 - dim, .dtype = dtype},
           kCausal);
       for (const Case& pass : {c, Oracle::MakeBackward(c)})
         ASSERT_EQ(Oracle(pass).Judge(Attend(pass)), "") << pass.ToString();
@@ -99,7 +114,7 @@ TEST_P(KernelTest, ManyTilesGiveTheSameBitsOnAnyThreadsAndPortions) {
 
 TEST_P(KernelTest, ScoresFarFromZero) {
   for (const double key : {-32.0, 32.0}) {
-    Case c = MakeCase({.queries = 9, .keys = 100, .head_dim = 64}, {.scale = 1});
+    Case c = MakeCase({.queries = 70, .keys = kLength, .head_dim = 64}, {.scale = 1});
     c.Add(c.tensors["q"].info, [](int64_t) { return 32; });
     c.Add(c.tensors["k"].info, [&](int64_t) { return key; });
     EXPECT_EQ(Oracle(c).Judge(Attend(c)), "");
@@ -118,41 +133,89 @@ TEST_P(KernelTest, OneKeyThatStandsOutAnywhereRulesADecodeStep) {
   }
 }
 
-TEST_P(KernelTest, ANaNReachesOnlyTheRowsThatSeeIt) {
-  constexpr int64_t kLength = 100, kPoisoned = 41, kDim = 16;
-  for (const char* name : {"k", "v"}) {
-    Case c = MakeCase({.queries = kLength}, kCausal);
-    c.tensors[name].Set(kPoisoned * kDim, NAN);
-    const reference::Outputs got = Attend(c, 2);
-    for (int64_t row = 0; row < kLength; ++row)
-      EXPECT_EQ(std::isnan(got.out[row * kDim]), row >= kPoisoned) << name << ", row " << row;
+TEST_P(KernelTest, ALateKeyMayStandOutByAnyHeight) {
+  for (const DType dtype : kTypes) {
+    for (const double height : {3.0, 6.5, 12.0, 200.0}) {
+      Case c = MakeCase({.queries = 70, .keys = 3 * 256, .head_dim = kDim, .dtype = dtype},
+                        {.scale = 0.125});
+      for (int64_t row = 0; row < 70; ++row) c.tensors["q"].Set(row * kDim, row % 5 == 0 ? 1 : 0);
+      c.tensors["k"].Set(300 * kDim, 8 * height);
+      EXPECT_EQ(Oracle(c).Judge(Attend(c)), "") << NameOf(dtype) << ", " << height;
+    }
+  }
+}
+
+TEST_P(KernelTest, WhatIsNotFiniteReachesOnlyTheRowsThatSeeIt) {
+  constexpr int64_t kPoisoned = 341;
+  for (const DType dtype : kTypes) {
+    for (const auto& [name, poison] : {std::pair{"k", NAN}, {"v", NAN}, {"v", -INFINITY}}) {
+      Case c = MakeCase({.queries = kLength, .head_dim = kDim, .dtype = dtype}, kCausal);
+      c.tensors[name].Set(kPoisoned * kDim, poison);
+      const reference::Outputs got = Attend(c);
+      for (int64_t row = 0; row < kLength; ++row) {
+        const double first = got.out[row * kDim];
+        ASSERT_EQ(std::isnan(poison) ? std::isnan(first) : first == poison, row >= kPoisoned)
+            << NameOf(dtype) << ", " << poison << " in " << name << ", row " << row;
+        ASSERT_EQ(std::isfinite(got.out[row * kDim + 1]), row < kPoisoned || *name == 'v');
+      }
+    }
+  }
+}
+
+TEST_P(KernelTest, WhatAMaskHidesChangesNoBit) {
+  for (const DType dtype : kTypes) {
+    for (const TensorInfo& mask : {TensorInfo{"key_mask", DType::kBool, {1, kLength}},
+                                   {"attn_mask", DType::kBool, {1, 1, 1, kLength}}}) {
+      Case c = MakeCase({.queries = 70, .keys = kLength, .head_dim = kDim, .dtype = dtype});
+      c.Add(mask, [](int64_t key) { return key != 300; });
+      for (Case pass : {c, Oracle::MakeBackward(c)}) {
+        const reference::Outputs clean = Attend(pass);
+        for (const char* name : {"k", "v"}) pass.tensors[name].Set(300 * kDim, NAN);
+        const reference::Outputs got = Attend(pass);
+        EXPECT_TRUE(got.out.data == clean.out.data && got.dk.data == clean.dk.data &&
+                    got.dv.data == clean.dv.data)
+            << pass.ToString();
+      }
+    }
   }
 }
 
 TEST_P(KernelTest, AnOverflowedDoutReachesOnlyTheKeysThatItsRowSees) {
-  constexpr int64_t kLength = 100, kPoisoned = 41, kDim = 16;
-  Case c = Oracle::MakeBackward(MakeCase({.queries = kLength}, kCausal));
-  c.tensors["dout"].Set(kPoisoned * kDim, INFINITY);
-  const reference::Outputs got = Attend(c, 2);
-  for (int64_t i = 0; i < kLength; ++i) {
-    EXPECT_EQ(std::isfinite(got.out[i * kDim]), i != kPoisoned) << i;
-    EXPECT_EQ(std::isfinite(got.dk[i * kDim]), i > kPoisoned) << i;
-    EXPECT_EQ(std::isfinite(got.dv[i * kDim]), i > kPoisoned) << i;
+  constexpr int64_t kPoisoned = 141, kTokens = 300;
+  for (const DType dtype : kTypes) {
+    Case c = Oracle::MakeBackward(
+        MakeCase({.queries = kTokens, .head_dim = kDim, .dtype = dtype}, kCausal));
+    c.tensors["dout"].Set(kPoisoned * kDim, INFINITY);
+    const reference::Outputs got = Attend(c, 2);
+    for (int64_t i = 0; i < kTokens; ++i) {
+      ASSERT_EQ(std::isfinite(got.out[i * kDim]), i != kPoisoned) << i;
+      ASSERT_EQ(std::isfinite(got.dk[i * kDim]), i > kPoisoned) << i;
+      ASSERT_EQ(std::isfinite(got.dv[i * kDim]), i > kPoisoned) << i;
+    }
   }
 }
 
+TEST_P(KernelTest, TheNaNThatCudaWritesIsNotLostInABackwardPass) {
+  Case c =
+      Oracle::MakeBackward(MakeCase({.queries = 70, .head_dim = kDim, .dtype = DType::kBFloat16}));
+  const uint32_t nan = 0x7fffffff;
+  std::memcpy(c.tensors["lse"].data.data(), &nan, sizeof(nan));
+  const reference::Outputs got = Attend(c);
+  EXPECT_TRUE(std::isnan(got.out[0]) && std::isnan(got.dk[0]) && std::isnan(got.dv[0]));
+}
+
 TEST_P(KernelTest, AScoreThatOverflowsOnceScaledIsNotDropped) {
-  Case c = MakeCase({.queries = 9, .keys = 20, .head_dim = 1}, {.scale = 1e5});
+  Case c = MakeCase({.queries = 70, .keys = kLength, .head_dim = kDim}, {.scale = 1e5});
   c.tensors["q"].Set(0, 1e17);
-  c.tensors["k"].Set(13, 1e17);
+  c.tensors["k"].Set(300 * kDim, 1e17);
   EXPECT_TRUE(std::isnan(Attend(c, 1).out[0]));
 }
 
 TEST_P(KernelTest, MergeIgnoresEmptyRowsOfEitherSign) {
-  constexpr int64_t kDim = 19;
+  constexpr int64_t kSize = 19;
   const auto rows = [](const std::vector<float>& values) {
     std::vector<float> out;
-    for (const float value : values) out.insert(out.end(), kDim, value);
+    for (const float value : values) out.insert(out.end(), kSize, value);
     return out;
   };
   std::vector<float> out = rows({NAN, NAN, 1, NAN}),
@@ -165,7 +228,7 @@ TEST_P(KernelTest, MergeIgnoresEmptyRowsOfEitherSign) {
   };
   const std::vector<PartialRows> partials = {{{0, 4}, DType::kFloat32, bytes(a), a_lse.data()},
                                              {{1, 3}, DType::kFloat32, bytes(b), b_lse.data()}};
-  MergeRows({out.data(), lse.data(), 4, kDim}, partials);
+  MergeRows({out.data(), lse.data(), 4, kSize}, partials);
   EXPECT_THAT(out, testing::Pointwise(testing::FloatEq(), rows({0, 2, 4, 7})));
   EXPECT_THAT(lse, testing::Pointwise(testing::FloatEq(), std::vector<float>{kMinusInfinity, -1e30f,
                                                                              std::log(4.0f), 1}));

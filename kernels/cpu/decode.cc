@@ -273,13 +273,13 @@ class Decoder {
     // Few blocks of a long context raise the top, and the others need no step across lanes.
     if (!hn::AllTrue(kFloats, hn::Eq(tops, hn::Set(kFloats, top)))) {
       const float old_top = std::exchange(top, hn::ReduceMax(kFloats, tops));
-      decay = hn::GetLane(ExpOfNonPositive(hn::Set(kFloats, old_top - top)));
+      decay = hn::GetLane(QuickExp(hn::Set(kFloats, old_top - top)));
     }
     // A row that has seen no key must not compute -inf - -inf.
     tops = hn::Set(kFloats, top == kMinusInfinity ? 0 : top);
     Vector sum = hn::Mul(hn::LoadU(kFloats, sums), hn::Set(kFloats, decay));
     for (int64_t j = 0; j < count; j += kLanes) {
-      const Vector weight = ExpOfNonPositive(hn::Sub(hn::Load(kFloats, scores + j), tops));
+      const Vector weight = QuickExp(hn::Sub(hn::Load(kFloats, scores + j), tops));
       hn::Store(weight, kFloats, scores + j);
       sum = hn::Add(sum, weight);
     }

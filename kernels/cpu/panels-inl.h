@@ -1,28 +1,21 @@
-// What the forward and backward kernels share. Highway includes this once for each instruction set.
+// What the forward and backward kernels share: the walk over a tile, and its masks. Highway
+// includes this once for each instruction set.
 //
-// Shapes and memory traffic
-//
-// Vector lanes hold query rows, a row being one token and head. A *panel* is three vectors of
-// rows. With Q and the output transposed, both products have one form, a panel times broadcast
-// scalars:
+// Vector lanes hold query rows, a row being one token and head. A *panel* is a few vectors of rows.
+// With Q and the output transposed, both products have one form, a panel times a key's elements:
 //
 //     scores[key][row] = sum over d   of queries[d][row]  * K[key][d]
 //     out[d][row]     += sum over key of weights[key][row] * V[key][d]
 //
-// So one micro-kernel serves both, the softmax needs no step across lanes, any head size works
-// without padding, and heads that share a KV head are simply more rows. The micro-kernel keeps 3
-// by 4 vectors in registers (3 by 8 where there are 32), and does 12 multiply-adds for 7 loads.
+// So the softmax needs no step across lanes, and heads that share a KV head are simply more rows.
+// The products themselves are in products-inl.h for the vector units, and in amx_products-inl.h for
+// AMX.
 //
-// Keys come in blocks of 128 or 256. A block is converted to float32 once, and then used by all the
-// tile's panels, so loading it costs a few hundredths of the arithmetic. Its values are cut into
-// *strips* as wide as the micro-kernel, which then reads one stretch of memory. A panel's scores
-// stay in or near L1, and the block and the panels in L2. Each panel visits only the keys that the
-// band lets it see. The next block is prefetched a few cache lines for each micro-kernel, since a
-// burst is dropped by some processors and stalls others.
-//
-// Where the processor can multiply pairs of bfloat16 (AVX-512 BF16), a pair takes a float's place
-// in the products of two inputs, at twice the rate and with exact products. Weights stay in
-// float32.
+// Keys come in blocks of 64 to 256. A block is converted once, and then used by all the tile's
+// panels, so loading it costs a few hundredths of the arithmetic. A panel's scores stay in or near
+// L1, and the block and the panels in L2. Each panel visits only the keys that the band lets it
+// see. The next block is prefetched a few cache lines at a time, since a burst is dropped by some
+// processors and stalls others.
 
 #if defined(RINGFOLD_KERNELS_CPU_PANELS_INL_H_) == defined(HWY_TARGET_TOGGLE)
 #ifdef RINGFOLD_KERNELS_CPU_PANELS_INL_H_
@@ -46,16 +39,13 @@
 HWY_BEFORE_NAMESPACE();
 namespace ringfold::cpu::HWY_NAMESPACE {
 
-// Zen 4 reads scores from L2 at no loss, so it gains a hundredth from visiting panels less often.
-inline constexpr int64_t kMostBlockKeys = HWY_TARGET == HWY_AVX3_ZEN4 ? 256 : 128;
+inline constexpr int64_t kMostBlockKeys = 256;
 // How many of a block's last panels prefetch the next. On Zen 4, lines that come earlier have left
 // L2 again by the time they are wanted.
 inline constexpr int64_t kPrefetchingPanels = HWY_TARGET == HWY_AVX3_ZEN4 ? 2 : INT32_MAX;
-inline constexpr int kPanelVectors = 3;
-inline constexpr int64_t kPanelRows = kPanelVectors * kLanes;
-// The fallback takes the wide shape, so that every x86 machine tests both.
-inline constexpr int kColumns = HWY_REGISTERS >= 32 || HWY_TARGET == HWY_SSE2 ? 8 : 4;
 inline constexpr int64_t kLineFloats = 16, kLineBytes = 64;
+
+inline int64_t Pitch(int64_t size) { return RoundUp(size, kLineFloats); }
 
 // A head's rows lie a token apart, which is too far for the processor to foresee. So a loop that
 // reads one asks for that of a later token.
@@ -65,65 +55,13 @@ HWY_INLINE void PrefetchLaterRow(const void* row, int64_t bytes, int64_t token_b
   for (int64_t at = 0; at < bytes; at += kLineBytes) __builtin_prefetch(later + at);
 }
 
-enum class Product : uint8_t {
-  kPlain,
-  kSkipZeros,  // A zero in the panel hides its scalar, even if that is NaN or infinite.
-  kPairs,      // Each float is two bfloat16.
-};
-
-// Where a micro-kernel finds its operands: panel[i * panel_step] and scalars[i * step + c *
-// column_step].
-struct Strides {
-  int64_t panel_step, step, column_step;
-};
-
-template <Product kProduct>
-HWY_INLINE Vector MultiplyAdd(Vector row, Vector scalar, Vector sum) {
-  if constexpr (kProduct == Product::kPairs) {
-    return MulAddPairs(row, scalar, sum);
-  } else if constexpr (kProduct == Product::kSkipZeros) {
-    return hn::MulAdd(row, hn::IfThenZeroElse(hn::Eq(row, hn::Zero(kFloats)), scalar), sum);
-  } else {
-    return hn::MulAdd(row, scalar, sum);
-  }
-}
-
-// The micro-kernel. Calls put(c, v, the sum over i < depth of panel[i][v] * scalars[i][c]).
-template <int kVectors, Product kProduct, typename Put>
-HWY_INLINE void Multiply(const float* HWY_RESTRICT panel, const float* HWY_RESTRICT scalars,
-                         int64_t depth, Strides strides, Put put) {
-  Vector sums[kColumns][kVectors];
-  HWY_UNROLL(8)
-  for (int c = 0; c < kColumns; ++c) {
-    HWY_UNROLL(3)
-    for (int v = 0; v < kVectors; ++v) sums[c][v] = hn::Zero(kFloats);
-  }
-  HWY_UNROLL(2)
-  for (int64_t i = 0; i < depth; ++i, panel += strides.panel_step, scalars += strides.step) {
-    Vector rows[kVectors];
-    HWY_UNROLL(3)
-    for (int v = 0; v < kVectors; ++v) rows[v] = hn::Load(kFloats, panel + v * kLanes);
-    HWY_UNROLL(8)
-    for (int c = 0; c < kColumns; ++c) {
-      const Vector scalar = hn::Set(kFloats, scalars[c * strides.column_step]);
-      HWY_UNROLL(3)
-      for (int v = 0; v < kVectors; ++v)
-        sums[c][v] = MultiplyAdd<kProduct>(rows[v], scalar, sums[c][v]);
-    }
-  }
-  HWY_UNROLL(8)
-  for (int c = 0; c < kColumns; ++c) {
-    HWY_UNROLL(3)
-    for (int v = 0; v < kVectors; ++v) put(c, v, sums[c][v]);
-  }
-}
-
-// Calls `visit` with the number of vectors that `floats` take, up to 3, as a constant.
-template <typename Visitor>
+// Calls `visit` with the number of vectors that `floats` take, as a constant.
+template <int kMost, typename Visitor>
 HWY_INLINE void WithVectors(int64_t floats, Visitor visit) {
-  if (floats > 2 * kLanes) return visit(std::integral_constant<int, 3>());
-  if (floats > kLanes) return visit(std::integral_constant<int, 2>());
-  return visit(std::integral_constant<int, 1>());
+  if constexpr (kMost > 1) {
+    if (floats <= (kMost - 1) * kLanes) return WithVectors<kMost - 1>(floats, visit);
+  }
+  visit(std::integral_constant<int, kMost>());
 }
 
 // Turns `count` elements of a dense mask into addends, with -inf for hidden keys.
@@ -157,7 +95,7 @@ inline auto MaskDecoder(DType dtype) {
   }
 }
 
-// Up to kPanelRows rows. Each array's last axis has `width` lanes.
+// Each array's last axis has `width` lanes.
 struct Panel {
   Range rows;
   Range tokens;
@@ -171,43 +109,34 @@ struct Panel {
 // Walks a tile's blocks and panels, and turns them into masked scores.
 class PanelKernel {
  protected:
-  // A kernel's own needs: keys to a block, floats for each of those in its row and in the strips,
-  // lines for each panel, and arrays of the size of the scores.
+  // A kernel's shapes and needs.
   struct Room {
-    int64_t block_keys, key_floats, strip_floats, panel_lines, score_arrays;
+    int64_t panel_rows, block_keys;
+    int64_t columns = 1;       // A product takes this many keys, or elements of a value, at a time.
+    int64_t key_multiple = 1;  // Of the first key that a panel visits in a block.
+    int64_t block_floats, panel_lines, score_arrays;
   };
-
-  static int64_t Pitch(int64_t size) { return RoundUp(size, kLineFloats); }
 
   PanelKernel(const Tile& tile, Room room)
       : tile_(tile),
-        has_pairs_(kCanMultiplyPairs && tile.dtype == DType::kBFloat16),
+        room_(room),
         rows_(tile.tokens * tile.heads),
-        panels_(CeilDiv(rows_, kPanelRows)),
-        head_pitch_(Pitch(tile.head_dim)),
-        value_pitch_(Pitch(tile.value_dim)),
-        // An odd number of cache lines, so that a column of the block spreads over all cache sets.
-        block_pitch_(room.key_floats | kLineFloats),
-        staging_pitch_(std::max({head_pitch_, value_pitch_, room.block_keys})),
-        // The micro-kernel overruns the last key and the last value by less than kColumns.
-        score_floats_((room.block_keys + kColumns) * kPanelRows),
-        block_size_(room.block_keys),
-        // Likewise an odd number of lines for a strip.
-        strip_keys_(room.block_keys + kLineFloats / kColumns),
-        panel_floats_((Panel::kOwnLines + room.panel_lines) * kPanelRows) {
-    const int64_t block = (block_size_ + kColumns) * block_pitch_,
-                  scores = (1 + room.score_arrays) * score_floats_;
-    const int64_t strips = strip_keys_ * room.strip_floats, staging = kPanelRows * staging_pitch_;
-    block_ = Scratch(block + strips + scores + staging + panels_ * panel_floats_);
-    strips_ = block_ + block;
-    addends_ = strips_ + strips;
+        panels_(CeilDiv(rows_, room.panel_rows)),
+        staging_pitch_(std::max({Pitch(tile.head_dim), Pitch(tile.value_dim), room.block_keys})),
+        // A product may overrun the last key.
+        score_floats_((room.block_keys + room.columns) * room.panel_rows),
+        panel_floats_((Panel::kOwnLines + room.panel_lines) * room.panel_rows) {
+    const int64_t scores = (1 + room.score_arrays) * score_floats_,
+                  staging = room.panel_rows * staging_pitch_;
+    block_ = Scratch(room.block_floats + scores + staging + panels_ * panel_floats_);
+    addends_ = block_ + room.block_floats;
     scores_ = addends_ + score_floats_;
     staging_ = addends_ + scores;
     panel_memory_ = staging_ + staging;
   }
 
   Panel PanelAt(int64_t index) const {
-    const Range rows{index * kPanelRows, std::min(rows_, (index + 1) * kPanelRows)};
+    const Range rows{index * room_.panel_rows, std::min(rows_, (index + 1) * room_.panel_rows)};
     return {rows,
             {rows.begin / tile_.heads, CeilDiv(rows.end, tile_.heads)},
             RoundUp(rows.size(), kLanes),
@@ -259,135 +188,80 @@ class PanelKernel {
       });
     });
   }
-  // Two kinds of `put`: into a row, and into the strips as the vector of `key`.
-  static HWY_INLINE auto IntoRow(float* row) {
-    return [row](int64_t d, Vector x) HWY_ATTR { hn::Store(x, kFloats, row + d); };
-  }
-  HWY_INLINE auto IntoStrips(int64_t key) const {
-    return [first = StripsAt(key), keys = strip_keys_](int64_t d, auto x) HWY_ATTR {
-      if constexpr (kLanes > kColumns) {
-        const hn::Half<hn::DFromV<decltype(x)>> half;
-        static_assert(hn::MaxLanes(half) == kColumns);
-        hn::Store(hn::LowerHalf(half, x), half, first + d * keys);
-        hn::Store(hn::UpperHalf(half, x), half, first + (d + kColumns) * keys);
-      } else {
-        hn::Store(x, kFloats, first + (d - d % kColumns) * keys + d % kColumns);
-      }
-    };
-  }
 
-  // An *operand* is for Score: whole vectors of floats, or of pairs.
-  HWY_INLINE void LoadOperand(const std::byte* from, int64_t size, float* to) const {
-    if (!has_pairs_) return Widen(from, size, IntoRow(to));
-    ForEachVector<2>(size, [&](int64_t d, int64_t count) HWY_ATTR {
-      hn::Store(LoadPairs(from + 2 * d, count), kFloats, to + d / 2);
-    });
-  }
-  int64_t DepthOf(int64_t size) const { return has_pairs_ ? CeilDiv(size, 2) : size; }
-
-  // Transposes the vector at `offset` in each of the panel's rows into `to`, as an operand.
-  void LoadPanel(const Panel& panel, int64_t offset, int64_t size, float* to) const {
-    std::fill(staging_ + panel.rows.size() * staging_pitch_,
-              staging_ + panel.width * staging_pitch_, 0.0f);
-    ForEachRow(panel, [&](int64_t lane, int64_t token, int64_t head) HWY_ATTR {
-      const std::byte* row = QueryRowAt(token, head) + offset;
-      PrefetchLaterRow(row, size * element_bytes_, tile_.query_stride);
-      LoadOperand(row, size, staging_ + lane * staging_pitch_);
-    });
-    Transpose(staging_, staging_pitch_, panel.width, RoundUp(DepthOf(size), 4), to, panel.width);
-  }
-
-  // For each block that is not wholly hidden: calls load(key) for each of its keys, then
-  // visit(panel, keys) for each panel and the keys that it may see, and then end().
+  // For each block that is not wholly hidden: calls load(), then visit(panel, keys) for each panel
+  // and the keys that it may see, and then end().
   template <typename Load, typename Visit, typename End>
   HWY_INLINE void ForEachBlock(Load load, Visit visit, End end) {
-    for (int64_t first = 0; first < tile_.keys; first += block_size_) {
+    for (int64_t first = 0; first < tile_.keys; first += room_.block_keys) {
       if (!BeginBlock(BlockAt(first))) continue;
-      for (int64_t key = first; key < block_keys_.end; ++key) {
-        PrefetchLaterRow(KeyAt(key), key_value_bytes_, tile_.key_stride);
-        load(key);
-      }
-      const Range next = BlockAt(first + block_size_);
+      load();
+      const Range next = BlockAt(first + room_.block_keys);
       const Range seeing = tile_.band.QueriesSeeing({0, tile_.tokens}, block_keys_);
-      const Range active{seeing.begin * tile_.heads / kPanelRows,
-                         CeilDiv(seeing.end * tile_.heads, kPanelRows)};
+      const Range active{seeing.begin * tile_.heads / room_.panel_rows,
+                         CeilDiv(seeing.end * tile_.heads, room_.panel_rows)};
       const Range late = Intersect(active, {active.end - kPrefetchingPanels, active.end});
-      const int64_t products = CeilDiv(block_keys_.size() + tile_.value_dim, kColumns);
+      const int64_t products = CeilDiv(block_keys_.size() + tile_.value_dim, room_.columns);
       lines_ahead_ = CeilDiv(next.size() * CeilDiv(key_value_bytes_, kLineBytes),
                              std::max<int64_t>(1, late.size() * products));
       for (int64_t p = active.begin; p < active.end; ++p) {
         ahead_ = {p < late.begin ? Range{} : next.Part(p - late.begin, late.size())};
         const Panel panel = PanelAt(p);
-        const Range keys = tile_.band.KeysSeen(panel.tokens, block_keys_);
-        if (!keys.empty() && (tile_.mask.data == nullptr || LoadAddends(panel, keys)))
-          visit(panel, keys);
+        Range keys = tile_.band.KeysSeen(panel.tokens, block_keys_);
+        if (keys.empty()) continue;
+        keys.begin &= -room_.key_multiple;
+        if (tile_.mask.data == nullptr || LoadAddends(panel, keys)) visit(panel, keys);
       }
       end();
     }
   }
 
-  float* BlockRow(int64_t key) const { return block_ + (key - block_keys_.begin) * block_pitch_; }
-
-  // to[key][row] = finish(dot(panel's operand, key's operand), the row's vector), for operands of
-  // `size` elements. `finish` begins as `start`, may keep a state, and is returned.
-  template <int kVectors, typename Finish>
-  HWY_NOINLINE Finish Score(const float* rows, const float* keys, int64_t count, int64_t size,
-                            float* HWY_RESTRICT to, const Finish& start) {
-    Finish finish = start;
-    const Strides strides{kVectors * kLanes, 1, block_pitch_};
-    const int64_t depth = DepthOf(size);
-    for (int64_t j = 0; j < count; j += kColumns, to += kColumns * kVectors * kLanes) {
-      PrefetchNextBlock();
-      const auto put = [&](int c, int v, Vector sum) HWY_ATTR {
-        hn::Store(finish(sum, v), kFloats, to + (c * kVectors + v) * kLanes);
-      };
-      if (kCanMultiplyPairs && has_pairs_) {
-        Multiply<kVectors, Product::kPairs>(rows, keys + j * strides.column_step, depth, strides,
-                                            put);
-      } else {
-        Multiply<kVectors, Product::kPlain>(rows, keys + j * strides.column_step, depth, strides,
-                                            put);
-      }
-    }
-    return Finish(finish);  // A copy, since what is returned lives in memory.
+  HWY_INLINE void PrefetchLaterKey(int64_t key) const {
+    PrefetchLaterRow(KeyAt(key), key_value_bytes_, tile_.key_stride);
   }
 
-  // to[d][row] = to[d][row] * decay[row] + the sum over the keys of weights[key][row] * element d
-  // of the key's vector in the strips.
-  template <int kVectors, Product kProduct>
-  HWY_NOINLINE void Accumulate(const float* weights, Range keys, int64_t size,
-                               const float* HWY_RESTRICT decay, float* HWY_RESTRICT to) {
-    constexpr Strides kStrides{kVectors * kLanes, kColumns, 1};
-    const float* strips = StripsAt(keys.begin);
-    for (int64_t d = 0; d < size; d += kColumns, to += kColumns * kVectors * kLanes) {
-      PrefetchNextBlock();
-      HWY_UNROLL(24)
-      for (int i = 0; i < kColumns * kVectors * kLanes; i += kLineFloats)
-        __builtin_prefetch(to + i);
-      Multiply<kVectors, kProduct>(
-          weights, strips + d * strip_keys_, keys.size(), kStrides,
-          [&](int c, int v, Vector sum) HWY_ATTR {
-            float* at = to + (c * kVectors + v) * kLanes;
-            hn::Store(hn::MulAdd(hn::Load(kFloats, at), hn::Load(kFloats, decay + v * kLanes), sum),
-                      kFloats, at);
-          });
+  // Each product of `columns` calls this once.
+  HWY_INLINE void PrefetchNextBlock() {
+    auto [keys, offset] = ahead_;
+    for (int64_t line = 0; line < lines_ahead_ && !keys.empty(); ++line) {
+      __builtin_prefetch(KeyAt(keys.begin) + offset, 0, 2);
+      offset += kLineBytes;
+      if (offset < key_value_bytes_) continue;
+      offset = 0;
+      ++keys.begin;
     }
+    ahead_ = {keys, offset};
   }
+
+  // Whether the key mask hides this key of the block.
+  bool IsHidden(int64_t key) const { return hidden_keys_[key - block_keys_.begin]; }
 
   // Replaces each vector of scores by change(scores, key, first lane).
   template <typename Change>
   HWY_INLINE void ChangeScores(const Panel& panel, Range keys, Change change) {
     float* at = scores_;
+    const int64_t width = panel.width;
     for (int64_t key = keys.begin; key < keys.end; ++key) {
-      for (int64_t lane = 0; lane < panel.width; lane += kLanes, at += kLanes) {
+      for (int64_t lane = 0; lane < width; lane += kLanes, at += kLanes) {
         hn::Store(change(hn::Load(kFloats, at), key, lane), kFloats, at);
       }
     }
   }
 
+  void ScaleScores(const Panel& panel, Range keys) {
+    const Vector scale = hn::Set(kFloats, tile_.scale);
+    ChangeScores(panel, keys,
+                 [&](Vector s, int64_t, int64_t) HWY_ATTR { return hn::Mul(s, scale); });
+  }
+
   void ApplySoftcap(const Panel& panel, Range keys) {
     ChangeScores(panel, keys,
                  [&](Vector s, int64_t, int64_t) HWY_ATTR { return Softcap(s, tile_.softcap); });
+  }
+
+  bool MayHide(const Panel& panel, Range keys) const {
+    return !tile_.band.Covers(panel.tokens, keys) || tile_.mask.data != nullptr ||
+           hidden_keys_.any();
   }
 
   // All that comes after the softcap. Returns whether it may have hidden a key.
@@ -421,10 +295,10 @@ class PanelKernel {
   }
 
   const Tile& tile_;
-  const bool has_pairs_;
-  const int64_t rows_, panels_;
-  const int64_t head_pitch_, value_pitch_, block_pitch_, staging_pitch_, score_floats_;
-  float* block_ = nullptr;    // [key][block_pitch_]
+  const Room room_;
+  const int64_t rows_, panels_, staging_pitch_, score_floats_;
+  const int64_t element_bytes_ = SizeOf(tile_.dtype);
+  float* block_ = nullptr;    // The kernel's own form of the block.
   float* scores_ = nullptr;   // [key][row], for one panel. The kernel's other such arrays follow.
   float* staging_ = nullptr;  // [row][...], on the way into or out of a transpose.
   Range block_keys_;
@@ -437,10 +311,8 @@ class PanelKernel {
     return memory.data();
   }
 
-  float* StripsAt(int64_t key) const { return strips_ + (key - block_keys_.begin) * kColumns; }
-
   Range BlockAt(int64_t first) const {
-    return Intersect({0, tile_.keys}, {first, first + block_size_});
+    return Intersect({0, tile_.keys}, {first, first + room_.block_keys});
   }
 
   // Returns false if the key mask hides the whole block.
@@ -452,18 +324,6 @@ class PanelKernel {
       hidden_keys_[j] = (tile_.key_mask[bit / 8] >> (bit % 8) & 1) == 0;
     }
     return std::cmp_less(hidden_keys_.count(), keys.size());
-  }
-
-  HWY_INLINE void PrefetchNextBlock() {
-    auto [keys, offset] = ahead_;
-    for (int64_t line = 0; line < lines_ahead_ && !keys.empty(); ++line) {
-      __builtin_prefetch(KeyAt(keys.begin) + offset, 0, 2);
-      offset += kLineBytes;
-      if (offset < key_value_bytes_) continue;
-      offset = 0;
-      ++keys.begin;
-    }
-    ahead_ = {keys, offset};
   }
 
   // key - token, which is exact because tiles are small.
@@ -484,13 +344,14 @@ class PanelKernel {
   bool LoadAddends(const Panel& panel, Range keys) {
     const Tile::Mask& mask = tile_.mask;
     const auto decode = MaskDecoder(mask.dtype);
-    std::fill_n(staging_, panel.width * block_size_, kMinusInfinity);
+    std::fill_n(staging_, panel.width * room_.block_keys, kMinusInfinity);
     ForEachRow(panel, [&](int64_t lane, int64_t token, int64_t head) {
       decode(mask.data + token * mask.token_stride + head * mask.head_stride +
                  keys.begin * mask.key_stride,
-             mask.key_stride, keys.size(), staging_ + lane * block_size_);
+             mask.key_stride, keys.size(), staging_ + lane * room_.block_keys);
     });
-    Transpose(staging_, block_size_, panel.width, RoundUp(keys.size(), 4), addends_, panel.width);
+    Transpose(staging_, room_.block_keys, panel.width, RoundUp(keys.size(), 4), addends_,
+              panel.width);
     for (int64_t i = 0; i < keys.size() * panel.width; i += kLanes) {
       if (!hn::AllTrue(kFloats,
                        hn::Eq(hn::Load(kFloats, addends_ + i), hn::Set(kFloats, kMinusInfinity))))
@@ -519,19 +380,17 @@ class PanelKernel {
 
   void ApplyKeyMask(const Panel& panel, Range keys) {
     for (int64_t key = keys.begin; key < keys.end; ++key) {
-      if (!hidden_keys_[key - block_keys_.begin]) continue;
+      if (!IsHidden(key)) continue;
       std::fill_n(scores_ + (key - keys.begin) * panel.width, panel.width, kMinusInfinity);
     }
   }
 
-  const int64_t block_size_, strip_keys_, panel_floats_;
-  const int64_t element_bytes_ = SizeOf(tile_.dtype);
+  const int64_t panel_floats_;
   const int64_t key_value_bytes_ = (tile_.head_dim + tile_.value_dim) * element_bytes_;
-  float* strips_ = nullptr;   // [d / kColumns][strip_keys_][d % kColumns]
   float* addends_ = nullptr;  // [key][row], from the dense mask.
   float* panel_memory_ = nullptr;
   std::bitset<kMostBlockKeys> hidden_keys_;  // Those of the block that the key mask hides.
-  // What this panel has yet to prefetch of the next block, and how much with each micro-kernel.
+  // What this panel has yet to prefetch of the next block, and how much with each product.
   struct {
     Range keys;
     int64_t offset = 0;  // In the first key.

@@ -4,6 +4,7 @@
 #include <numbers>
 
 #include "engine/base/util.h"
+#include "kernels/cpu/amx.h"
 #include "kernels/cpu/attention.h"
 #include "kernels/cpu/decode.h"
 #include "kernels/cpu/gradients.h"
@@ -15,11 +16,12 @@ namespace {
 // A tile's rows should stay in a core's L2 cache while its keys stream past. But a backward tile
 // also adds to its keys' gradients in memory, which costs more than reading its rows from L3.
 constexpr int64_t kTileBytes = 576 << 10, kBackwardTileBytes = 2 << 20;
-constexpr int64_t kRowMultiple = 48;  // Whole panels, on every instruction set.
+constexpr int64_t kRowMultiple = 48;  // Whole panels, on every vector unit.
 constexpr int64_t kMostRows = 768;
 // Enough keys that loading and folding the rows cost little, and few enough that a tile takes
 // some milliseconds, which is how far threads and portions can be uneven.
 constexpr int64_t kTileFlops = int64_t{3} << 29, kSplitFlops = int64_t{1} << 26;
+constexpr int64_t kLeastPairFlops = 256;  // Smaller heads save little time.
 constexpr int64_t kKeyMultiple = 128;
 // Backward tiles that share keys take turns too, so there must be many columns of them.
 constexpr int64_t kBackwardKeys = 2048;
@@ -36,15 +38,16 @@ Tiling::Tiling(const Addresses& addresses, const Attend& attend)
   if (heads_.empty()) return;
   const bool backward = problem_.is_backward();
   const int64_t row_bytes = 2 * problem_.flops_per_pair();  // A float for each multiply-add.
-  const int64_t rows = std::clamp(
-      (backward ? kBackwardTileBytes : kTileBytes) / row_bytes / kRowMultiple * kRowMultiple,
-      kRowMultiple, kMostRows);
+  // AMX is three times as fast but on small heads, has 2 MiB of L2, and panels of 32 or 96 rows.
+  const bool has_amx = problem_.flops_per_pair() >= kLeastPairFlops && HasAmx();
+  const int64_t bytes = backward ? kBackwardTileBytes : kTileBytes * (has_amx ? 2 : 1),
+                flops = kTileFlops * (has_amx ? 3 : 1), multiple = kRowMultiple * (has_amx ? 2 : 1);
+  const int64_t rows = std::clamp(bytes / row_bytes / multiple * multiple, multiple, kMostRows);
   const int64_t group = std::min(problem_.group(), heads_.size());
   const int64_t most_tokens = std::max<int64_t>(1, rows / group);
-  const int64_t most_keys =
-      RoundUp(CeilDiv(kTileFlops,
-                      std::max(rows, group) * std::max<int64_t>(256, problem_.flops_per_pair())),
-              kKeyMultiple);
+  const int64_t most_keys = RoundUp(
+      CeilDiv(flops, std::max(rows, group) * std::max(kLeastPairFlops, problem_.flops_per_pair())),
+      kKeyMultiple);
 
   const Buffer &queries = at_.buffer(attend.queries), &keys = at_.buffer(attend.key_values);
   for (const WaveBlock& patch : backward

@@ -43,6 +43,12 @@ HWY_INLINE Vector LoadFloats(const T* from, int64_t count) {
   const auto elements = count == kLanes ? hn::LoadU(stored, from) : hn::LoadN(stored, from, count);
   if constexpr (std::is_same_v<T, float>) {
     return elements;
+  } else if constexpr (std::is_same_v<T, hwy::float16_t> &&
+                       (HWY_TARGET == HWY_SSE2 || HWY_TARGET == HWY_EMU128)) {
+    // Without F16C, Highway turns infinities and NaNs into numbers from 65536 up.
+    const Vector x = hn::PromoteTo(kFloats, elements);
+    return hn::IfThenElse(hn::Lt(hn::Abs(x), hn::Set(kFloats, 65536)), x,
+                          hn::Or(x, hn::Inf(kFloats)));
   } else {
     return hn::PromoteTo(kFloats, elements);
   }
@@ -61,8 +67,9 @@ HWY_INLINE void StoreFloats(Vector floats, T* to, int64_t count) {
   count == kLanes ? hn::StoreU(elements, stored, to) : hn::StoreN(elements, stored, to, count);
 }
 
-// AVX-512 BF16 multiplies pairs of bfloat16, each in a float's lane, at twice the rate of floats.
-inline constexpr bool kCanMultiplyPairs = HWY_NATIVE_DOT_BF16 && HWY_ARCH_X86;
+// AVX-512 BF16 multiplies pairs of bfloat16, each in a float's lane. On AMD's processors that has
+// twice the rate of floats, and on Intel's half.
+inline constexpr bool kCanMultiplyPairs = HWY_NATIVE_DOT_BF16 && HWY_TARGET == HWY_AVX3_ZEN4;
 
 // Loads `count` bfloat16, at most two vectors' worth, as they are. The rest is zero.
 HWY_INLINE Vector LoadPairs(const void* from, int64_t count) {
@@ -97,10 +104,10 @@ HWY_INLINE Vector Quintic(Vector x, const float (&terms)[5]) {
   return hn::MulAdd(sum, x, hn::Set(kFloats, 1.0f));
 }
 
-// exp(unit * x) for x <= 0 < unit, within 3e-7 relative but for the rounding of the exponent. It is
-// exactly 1 at 0, and exactly 0 below exp(-80), which takes care of -inf and keeps slow subnormal
-// numbers out of the sums. NaN stays NaN.
-HWY_INLINE Vector ExpOfNonPositive(Vector x, float unit = 1) {
+// exp(unit * x) for x <= 0 < unit, or with AVX-512 for any x, within 3e-7 relative but for the
+// rounding of the exponent. It is exactly 1 at 0, and exactly 0 below exp(-80), which takes care of
+// -inf and keeps slow subnormal numbers out of the sums. NaN stays NaN.
+HWY_INLINE Vector QuickExp(Vector x, float unit = 1) {
   const Vector to_base2 = hn::Set(kFloats, unit * std::numbers::log2e_v<float>);
   const Vector least = hn::Set(kFloats, -80.0f / unit);
 #if HWY_TARGET <= HWY_AVX3

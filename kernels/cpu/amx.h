@@ -1,0 +1,12 @@
+#ifndef RINGFOLD_KERNELS_CPU_AMX_H_
+#define RINGFOLD_KERNELS_CPU_AMX_H_
+
+namespace ringfold::cpu {
+
+// Whether the processor has AMX for bfloat16, and Linux lets this process use it. The first call
+// asks for that.
+bool HasAmx();
+
+}  // namespace ringfold::cpu
+
+#endif  // RINGFOLD_KERNELS_CPU_AMX_H_

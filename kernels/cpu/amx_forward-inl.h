@@ -1,0 +1,176 @@
+// The forward kernel on AMX, for inputs of type T.
+//
+// The products are so quick here that the softmax takes as long, so most blocks do the two at once.
+// That cannot wait for a block's largest score, and need not: any top that keeps the weights in
+// range will do. So such a block is weighed under the old tops, and is done again in the ordinary
+// way if a weight turns out too large.
+
+#include "hwy/highway.h"
+
+#if HWY_TARGET == HWY_AVX3_SPR && !defined(RINGFOLD_KERNELS_CPU_AMX_FORWARD_INL_H_)
+#define RINGFOLD_KERNELS_CPU_AMX_FORWARD_INL_H_
+
+#include <bitset>
+#include <cmath>
+
+#include "kernels/cpu/amx_products-inl.h"
+#include "kernels/cpu/softmax-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace ringfold::cpu::HWY_NAMESPACE {
+
+template <typename T>
+class AmxForward : OnlineSoftmax<AmxKernel> {
+ public:
+  explicit AmxForward(const Tile& tile)
+      : OnlineSoftmax(tile, Room{.panel_rows = kStep,
+                                 .block_keys = kBlockKeys,
+                                 .block_floats = Input::Floats(kBlockKeys, tile.head_dim) +
+                                                 Input::Floats(tile.value_dim, kBlockKeys) +
+                                                 Weights::Floats(kStep, kBlockKeys),
+                                 .panel_lines = kSoftmaxLines + RoundUp(tile.value_dim, kStep) +
+                                                Input::Floats(kStep, tile.head_dim) / kStep,
+                                 .score_arrays = 1}),
+        out_lines_(RoundUp(tile.value_dim, kStep)),
+        keys_(block_, tile.head_dim),
+        values_(keys_.SquareAt(kBlockKeys, 0), kBlockKeys),
+        weights_(values_.SquareAt(out_lines_, 0), kBlockKeys) {}
+
+  void Run() {
+    for (int64_t p = 0; p < panels_; ++p) {
+      const Panel panel = PanelAt(p);
+      Begin(panel, out_lines_);
+      LoadPanel<T>(panel, 0, tile_.head_dim, Queries(panel));
+    }
+    ForEachBlock([&]() HWY_ATTR { LoadBlock(); },
+                 [&](const Panel& panel, Range keys) HWY_ATTR {
+                   WithVectors<2>(panel.width,
+                                  [&](auto vectors) HWY_ATTR { Attend<vectors>(panel, keys); });
+                 },
+                 [] {});
+    for (int64_t p = 0; p < panels_; ++p) Fold(PanelAt(p));
+  }
+
+ private:
+  using Input = AmxInput<T>;
+  using Weights = AmxWeights<T>;
+  static constexpr int64_t kBlockKeys = 256;
+  // Of a block's weights in a row. It leaves the output nearly all its room before overflow.
+  static constexpr float kLargestSum = 4 * kBlockKeys;
+
+  Input Queries(const Panel& panel) const {
+    return {Out(panel) + out_lines_ * panel.width, tile_.head_dim};
+  }
+
+  void LoadBlock() {
+    LoadKeys<T>(0, tile_.head_dim, keys_);
+    non_finite_.reset();
+    LoadTransposedKeys<T>(tile_.head_dim, tile_.value_dim, values_,
+                          [&](int64_t key) { non_finite_.set(key - block_keys_.begin); });
+  }
+
+  // Folds the block into a panel.
+  template <int kVectors>
+  void Attend(const Panel& panel, Range keys) {
+    const int64_t first = keys.begin - block_keys_.begin;
+    const bool is_plain = defers_scale_ && keys.size() % kStep == 0 && !MayHide(panel, keys) &&
+                          !tile_.dropout.is_on() && non_finite_.none();
+    if (!is_plain || !WeighUnderOldTops<kVectors>(panel, keys_.From(first, 0), keys.size())) {
+      Multiply<amx::Sums::kReplace>(keys_.From(first, 0), keys.size(), Queries(panel), panel.width,
+                                    tile_.head_dim, scores_, panel.width);
+      WeighUnderNewTops<kVectors>(panel, keys);
+    }
+    Multiply<amx::Sums::kAdd>(values_.From(0, first), tile_.value_dim, weights_, panel.width,
+                              keys.size(), Out(panel), panel.width);
+  }
+
+  // Scores each step of keys while it weighs the one before. Returns false, with the panel as it
+  // was, if the tops will not do.
+  template <int kVectors>
+  HWY_NOINLINE bool WeighUnderOldTops(const Panel& panel, Input keys, int64_t count) {
+    constexpr int64_t kWidth = kVectors * kLanes;
+    Vector top[kVectors], sum[kVectors];
+    for (int v = 0; v < kVectors; ++v) {
+      top[v] = hn::Load(kFloats, Top(panel) + v * kLanes);
+      if (!hn::AllTrue(kFloats, hn::IsFinite(top[v]))) return false;
+      sum[v] = hn::Zero(kFloats);
+    }
+    const Input queries = Queries(panel);
+    const Weights weights = weights_;
+    const float unit = unit_;
+    const int64_t depth = tile_.head_dim;
+    const auto scores_of = [scores = scores_](int64_t j) { return scores + (j & kStep) * kWidth; };
+    const auto weigher_of = [&](int64_t j) HWY_ATTR {
+      return [&, scores = scores_of(j), to = weights.From(0, j) ](int64_t line) HWY_ATTR
+          __attribute__((always_inline)) {
+        to.FillLineAcross(kWidth, 0, line, [&](int64_t key, int64_t lane) HWY_ATTR {
+          const Vector score = hn::Load(kFloats, scores + key * kWidth + lane),
+                       weight = QuickExp(hn::Sub(score, top[lane / kLanes]), unit);
+          sum[lane / kLanes] = hn::Add(sum[lane / kLanes], weight);
+          return weight;
+        });
+      };
+    };
+    amx::Multiply<kVectors, amx::Sums::kReplace>(keys, queries, depth, scores_of(0), kWidth);
+    for (int64_t j = kStep; j < count; j += kStep) {
+      PrefetchNextBlock();
+      amx::Multiply<kVectors, amx::Sums::kReplace>(keys.From(j, 0), queries, depth, scores_of(j),
+                                                   kWidth, weigher_of(j - kStep));
+    }
+    PrefetchNextBlock();
+    for (int64_t line = 0; line < kLanes; ++line) weigher_of(count - kStep)(line);
+
+    for (int v = 0; v < kVectors; ++v) {
+      if (!hn::AllTrue(kFloats, hn::Le(sum[v], hn::Set(kFloats, kLargestSum)))) return false;
+    }
+    for (int v = 0; v < kVectors; ++v) {
+      float* at = Total(panel) + v * kLanes;
+      hn::Store(hn::Add(hn::Load(kFloats, at), sum[v]), kFloats, at);
+    }
+    return true;
+  }
+
+  template <int kVectors>
+  void WeighUnderNewTops(const Panel& panel, Range keys) {
+    constexpr int64_t kWidth = kVectors * kLanes;
+    const bool hides = FinishScores(panel, keys);
+    const Tops<kVectors> tops = FindTops<kVectors>(panel, keys.size());
+    HWY_ALIGN float decay[kWidth];
+    Weigh<kVectors>(panel, keys, tops, decay);
+    LoadWeights(panel, keys.size(), scores_, weights_);
+    for (int64_t lane = 0; lane < kWidth; lane += kLanes) {
+      const Vector factor = hn::Load(kFloats, decay + lane);
+      if (hn::AllTrue(kFloats, hn::Eq(factor, hn::Set(kFloats, 1)))) continue;
+      float *out = Out(panel) + lane, *end = out + tile_.value_dim * kWidth;
+      for (; out < end; out += kWidth)
+        hn::Store(hn::Mul(hn::Load(kFloats, out), factor), kFloats, out);
+    }
+    if (non_finite_.any()) AddNonFinite(panel, keys, hides);
+  }
+
+  // Adds what LoadBlock left out. If `hides`, a weight of 0 hides its value.
+  HWY_NOINLINE void AddNonFinite(const Panel& panel, Range keys, bool hides) const {
+    for (int64_t key = keys.begin; key < keys.end; ++key) {
+      if (!non_finite_[key - block_keys_.begin] || IsHidden(key)) continue;
+      const float* weights = scores_ + (key - keys.begin) * panel.width;
+      for (int64_t d = 0; d < tile_.value_dim; ++d) {
+        const float value = hn::GetLane(ElementsAt<T>(ValueAt(key), d + 1, d));
+        if (std::isfinite(value)) continue;
+        for (int64_t lane = 0; lane < panel.width; ++lane) {
+          if (!hides || weights[lane] != 0)
+            Out(panel)[d * panel.width + lane] += weights[lane] * value;
+        }
+      }
+    }
+  }
+
+  const int64_t out_lines_;
+  const Input keys_, values_;
+  const Weights weights_;
+  std::bitset<kBlockKeys> non_finite_;  // The block's keys with such a value.
+};
+
+}  // namespace ringfold::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif  // RINGFOLD_KERNELS_CPU_AMX_FORWARD_INL_H_

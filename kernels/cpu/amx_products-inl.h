@@ -1,0 +1,138 @@
+// A panel's products on AMX, for inputs of type T.
+
+#include "hwy/highway.h"
+
+#if HWY_TARGET == HWY_AVX3_SPR && !defined(RINGFOLD_KERNELS_CPU_AMX_PRODUCTS_INL_H_)
+#define RINGFOLD_KERNELS_CPU_AMX_PRODUCTS_INL_H_
+
+#include <algorithm>
+#include <array>
+
+#include "kernels/cpu/amx-inl.h"
+#include "kernels/cpu/amx.h"
+#include "kernels/cpu/panels-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace ringfold::cpu::HWY_NAMESPACE {
+
+using amx::kStep;
+
+// Inputs are exact. Weights keep 16 bits, which is more than float16 has, or all for float32.
+template <typename T>
+using AmxInput = amx::Matrix<sizeof(T) == 4 ? 3 : (std::is_same_v<T, hwy::float16_t> ? 2 : 1)>;
+template <typename T>
+using AmxWeights = amx::Matrix<sizeof(T) == 4 ? 3 : 2, sizeof(T) != 4>;
+
+// A row's elements from `d` on, with zeros past its end. A null row has only zeros.
+template <typename T>
+HWY_INLINE Vector ElementsAt(const std::byte* row, int64_t size, int64_t d) {
+  if (row == nullptr || d >= size) return hn::Zero(kFloats);
+  return LoadFloats(reinterpret_cast<const T*>(row) + d, std::min(size - d, kLanes));
+}
+
+// Zeroes the lanes that are not finite, and calls on_any if there is one.
+template <typename OnAny>
+HWY_INLINE Vector OnlyFinite(Vector x, OnAny on_any) {
+  const auto is_finite = hn::IsFinite(x);
+  if (HWY_LIKELY(hn::AllTrue(kFloats, is_finite))) return x;
+  on_any();
+  return hn::IfThenElseZero(is_finite, x);
+}
+
+// Cutting a block into pieces pays only if enough rows use it, and its heads fill most of a step.
+inline bool SuitsAmx(const Tile& tile) {
+  return tile.tokens * tile.heads >= kLanes * SizeOf(tile.dtype) &&
+         tile.head_dim + tile.value_dim > kStep && HasAmx();
+}
+
+class AmxKernel : protected PanelKernel {
+ protected:
+  static constexpr int64_t kMostPanelRows = 96;
+
+  AmxKernel(const Tile& tile, Room room) : PanelKernel(tile, InSteps(room)) {}
+
+  // Where each lane's row has the vector at `offset`. It is null past the last row.
+  std::array<const std::byte*, kMostPanelRows> RowsOf(const Panel& panel, int64_t offset) const {
+    std::array<const std::byte*, kMostPanelRows> rows = {};
+    ForEachRow(panel, [&](int64_t lane, int64_t token, int64_t head) {
+      rows[lane] = QueryRowAt(token, head) + offset;
+    });
+    return rows;
+  }
+
+  // Those vectors, as [row][d] for the right.
+  template <typename T>
+  HWY_NOINLINE void LoadPanel(const Panel& panel, int64_t offset, int64_t size,
+                              AmxInput<T> to) const {
+    const auto rows = RowsOf(panel, offset);
+    to.FillAlong(panel.width, size, [&](int64_t lane, int64_t d) HWY_ATTR {
+      if (d == 0 && rows[lane] != nullptr)
+        PrefetchLaterRow(rows[lane], size * element_bytes_, tile_.query_stride);
+      return ElementsAt<T>(rows[lane], size, d);
+    });
+    to.ChangeSides(panel.width, size);
+  }
+
+  // The elements from `offset` on of the block's keys and values, as [key][d] for the left.
+  template <typename T>
+  HWY_NOINLINE void LoadKeys(int64_t offset, int64_t size, AmxInput<T> to) const {
+    const std::byte* first = KeyAt(block_keys_.begin) + offset * element_bytes_;
+    const int64_t stride = tile_.key_stride;
+    to.FillAlong(block_keys_.size(), size, [&](int64_t j, int64_t d) HWY_ATTR {
+      if (d == 0 && offset == 0) PrefetchLaterKey(block_keys_.begin + j);
+      return ElementsAt<T>(first + j * stride, size, d);
+    });
+  }
+
+  // Likewise as [d][key]. A hidden key has weight 0, but 0 times NaN is NaN. So an element that is
+  // not finite becomes zero, and its key is given to on_non_finite.
+  template <typename T, typename OnNonFinite>
+  HWY_NOINLINE void LoadTransposedKeys(int64_t offset, int64_t size, AmxInput<T> to,
+                                       OnNonFinite on_non_finite) const {
+    const std::byte* first = KeyAt(block_keys_.begin) + offset * element_bytes_;
+    const int64_t stride = tile_.key_stride, count = block_keys_.size();
+    to.FillAcross(size, count, [&](int64_t j, int64_t d) HWY_ATTR {
+      return OnlyFinite(ElementsAt<T>(j < count ? first + j * stride : nullptr, size, d),
+                        [&] { on_non_finite(block_keys_.begin + j); });
+    });
+    to.ChangeSides(size, count);
+  }
+
+  // from[key][row], as [row][key] for the right.
+  template <typename Weights>
+  static HWY_NOINLINE void LoadWeights(const Panel& panel, int64_t count, const float* from,
+                                       Weights to) {
+    to.FillAcross(panel.width, count, [=, width = panel.width](int64_t j, int64_t lane) HWY_ATTR {
+      return j < count ? hn::Load(kFloats, from + j * width + lane) : hn::Zero(kFloats);
+    });
+  }
+
+  // A whole product, to[m * pitch + n], for m < height in whole steps and n < width in whole
+  // vectors.
+  template <amx::Sums kSums, typename Left, typename Right>
+  HWY_NOINLINE void Multiply(Left left, int64_t height, Right right, int64_t width, int64_t depth,
+                             float* to, int64_t pitch) {
+    for (int64_t n = 0; n < width; n += kStep) {
+      WithVectors<2>(width - n, [&](auto vectors) HWY_ATTR {
+        for (int64_t m = 0; m < height; m += kStep) {
+          PrefetchNextBlock();
+          amx::Multiply<vectors, kSums>(left.From(m, 0), right.From(n, 0), depth,
+                                        to + m * pitch + n, pitch);
+        }
+      });
+    }
+  }
+
+ private:
+  static Room InSteps(Room room) {
+    room.columns = room.key_multiple = kStep;
+    return room;
+  }
+
+  const amx::Registers registers_;
+};
+
+}  // namespace ringfold::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif  // RINGFOLD_KERNELS_CPU_AMX_PRODUCTS_INL_H_
