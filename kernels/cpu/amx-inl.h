@@ -4,8 +4,8 @@
 // AMX multiplies bfloat16 exactly and adds in float32, at 16 times the rate of the vector units. A
 // wider number is cut into *pieces* of bfloat16 that add up to it: float16 into two, and float32
 // into three. Pieces i and j, counted from 0, are multiplied where i + j < 3. What that leaves out
-// is under 2^-21 of the product. An infinity has no pieces and becomes NaN, and AMX takes a piece
-// below 2^-126 as zero.
+// is under 2^-21 of the product. An infinity that is cut becomes NaN, and AMX takes a piece or a
+// sum below 2^-126 as zero.
 
 #include "hwy/highway.h"
 
@@ -18,6 +18,9 @@
 
 #include "engine/base/util.h"
 #include "kernels/cpu/vector_ops-inl.h"
+
+// A call would spill the vectors that the lambda captures.
+#define RINGFOLD_INLINE_LAMBDA HWY_ATTR __attribute__((always_inline))
 
 HWY_BEFORE_NAMESPACE();
 namespace ringfold::cpu::HWY_NAMESPACE::amx {
@@ -150,7 +153,7 @@ HWY_INLINE void Multiply(Matrix<kLeft, kLeftRounds> left, Matrix<kRight, kRightR
   constexpr int kTerms = std::min(kLeft * kRight, 6);
   const int64_t pauses = CeilDiv(depth, kStep) * kTerms * 2 * kVectors;
   int64_t calls = 0, owed = 0;
-  const auto pause = [&]() HWY_ATTR __attribute__((always_inline)) {
+  const auto pause = [&]() RINGFOLD_INLINE_LAMBDA {
     if constexpr (!std::is_same_v<Meanwhile, Nothing>) {
       for (owed += kLanes; owed >= pauses; owed -= pauses) meanwhile(calls++);
     }

@@ -90,19 +90,18 @@ class AmxBackward : Derivatives<AmxKernel> {
   }
 
   void Attend(const Panel& panel, Range keys) {
-    using enum amx::Sums;
     const int64_t first = keys.begin - block_keys_.begin, count = keys.size(), width = panel.width;
     const auto [queries, douts, rows] = OperandsOf(panel);
-    Multiply<kReplace>(keys_.From(first, 0), count, queries, width, tile_.head_dim, scores_, width);
-    Multiply<kReplace>(values_.From(first, 0), count, douts, width, tile_.value_dim, Slopes(),
-                       width);
+    Score<T>(panel, keys, queries, keys_, {.size = tile_.head_dim}, scores_);
+    Score<T>(panel, keys, douts, values_, {tile_.query_row.dout, tile_.head_dim, tile_.value_dim},
+             Slopes());
     ScaleScores(panel, keys);
     Differentiate(panel, keys, rows.SquareAt(0, 0));
 
     const Weights slopes(weight_memory_, kKeys);
     LoadWeights(panel, count, Slopes(), slopes);
-    Multiply<kAdd>(transposed_keys_.From(0, first), tile_.head_dim, slopes, width, count, Dq(panel),
-                   width);
+    Multiply<amx::Sums::kAdd>(transposed_keys_.From(0, first), tile_.head_dim, slopes, width, count,
+                              Dq(panel), width);
     float* sums = block_ + first * sum_pitch_;
     AddToKeys(Slopes(), count, width, rows, tile_.head_dim, sums);
     AddToKeys(scores_, count, width, rows.From(head_pitch_, 0), tile_.value_dim,

@@ -10,6 +10,8 @@
 #if HWY_TARGET == HWY_AVX3_SPR && !defined(RINGFOLD_KERNELS_CPU_AMX_FORWARD_INL_H_)
 #define RINGFOLD_KERNELS_CPU_AMX_FORWARD_INL_H_
 
+#include <algorithm>
+#include <bit>
 #include <bitset>
 #include <cmath>
 
@@ -54,6 +56,7 @@ class AmxForward : OnlineSoftmax<AmxKernel> {
  private:
   using Input = AmxInput<T>;
   using Weights = AmxWeights<T>;
+  using Lanes = uint64_t;  // A bit for each of a panel's rows.
   static constexpr int64_t kBlockKeys = 256;
   // Of a block's weights in a row. It leaves the output nearly all its room before overflow.
   static constexpr float kLargestSum = 4 * kBlockKeys;
@@ -75,24 +78,26 @@ class AmxForward : OnlineSoftmax<AmxKernel> {
     const int64_t first = keys.begin - block_keys_.begin;
     const bool is_plain = defers_scale_ && keys.size() % kStep == 0 && !MayHide(panel, keys) &&
                           !tile_.dropout.is_on() && non_finite_.none();
-    if (!is_plain || !WeighUnderOldTops<kVectors>(panel, keys_.From(first, 0), keys.size())) {
-      Multiply<amx::Sums::kReplace>(keys_.From(first, 0), keys.size(), Queries(panel), panel.width,
-                                    tile_.head_dim, scores_, panel.width);
-      WeighUnderNewTops<kVectors>(panel, keys);
+    const Lanes done =
+        is_plain ? WeighUnderOldTops<kVectors>(panel, keys_.From(first, 0), keys.size()) : 0;
+    if (std::popcount(done) < panel.width) {
+      Score<T>(panel, keys, Queries(panel), keys_, {.size = tile_.head_dim}, scores_);
+      WeighUnderNewTops<kVectors>(panel, keys, done);
     }
     Multiply<amx::Sums::kAdd>(values_.From(0, first), tile_.value_dim, weights_, panel.width,
                               keys.size(), Out(panel), panel.width);
   }
 
-  // Scores each step of keys while it weighs the one before. Returns false, with the panel as it
-  // was, if the tops will not do.
+  // Scores each step of keys while it weighs the one before. Returns the rows for which the tops
+  // would do. The others stay as they were.
   template <int kVectors>
-  HWY_NOINLINE bool WeighUnderOldTops(const Panel& panel, Input keys, int64_t count) {
+  HWY_NOINLINE Lanes WeighUnderOldTops(const Panel& panel, Input keys, int64_t count) {
     constexpr int64_t kWidth = kVectors * kLanes;
+    if (std::all_of(Top(panel), Top(panel) + kWidth, [](float x) { return x == kMinusInfinity; }))
+      return 0;
     Vector top[kVectors], sum[kVectors];
     for (int v = 0; v < kVectors; ++v) {
       top[v] = hn::Load(kFloats, Top(panel) + v * kLanes);
-      if (!hn::AllTrue(kFloats, hn::IsFinite(top[v]))) return false;
       sum[v] = hn::Zero(kFloats);
     }
     const Input queries = Queries(panel);
@@ -100,43 +105,54 @@ class AmxForward : OnlineSoftmax<AmxKernel> {
     const float unit = unit_;
     const int64_t depth = tile_.head_dim;
     const auto scores_of = [scores = scores_](int64_t j) { return scores + (j & kStep) * kWidth; };
-    const auto weigher_of = [&](int64_t j) HWY_ATTR {
-      return [&, scores = scores_of(j), to = weights.From(0, j) ](int64_t line) HWY_ATTR
-          __attribute__((always_inline)) {
-        to.FillLineAcross(kWidth, 0, line, [&](int64_t key, int64_t lane) HWY_ATTR {
-          const Vector score = hn::Load(kFloats, scores + key * kWidth + lane),
-                       weight = QuickExp(hn::Sub(score, top[lane / kLanes]), unit);
-          sum[lane / kLanes] = hn::Add(sum[lane / kLanes], weight);
-          return weight;
-        });
-      };
+    // A sixteenth of the step at `j`.
+    const auto weigh = [&](int64_t j, int64_t line) RINGFOLD_INLINE_LAMBDA {
+      weights.From(0, j).FillLineAcross(kWidth, 0, line, [&](int64_t key, int64_t lane) HWY_ATTR {
+        const Vector score = hn::Load(kFloats, scores_of(j) + key * kWidth + lane),
+                     weight = QuickExp(hn::Sub(score, top[lane / kLanes]), unit);
+        sum[lane / kLanes] = hn::Add(sum[lane / kLanes], weight);
+        return weight;
+      });
     };
     amx::Multiply<kVectors, amx::Sums::kReplace>(keys, queries, depth, scores_of(0), kWidth);
     for (int64_t j = kStep; j < count; j += kStep) {
       PrefetchNextBlock();
-      amx::Multiply<kVectors, amx::Sums::kReplace>(keys.From(j, 0), queries, depth, scores_of(j),
-                                                   kWidth, weigher_of(j - kStep));
+      amx::Multiply<kVectors, amx::Sums::kReplace>(
+          keys.From(j, 0), queries, depth, scores_of(j), kWidth,
+          [&](int64_t line) RINGFOLD_INLINE_LAMBDA { weigh(j - kStep, line); });
     }
     PrefetchNextBlock();
-    for (int64_t line = 0; line < kLanes; ++line) weigher_of(count - kStep)(line);
+    for (int64_t line = 0; line < kLanes; ++line) weigh(count - kStep, line);
 
+    Lanes done = 0;
     for (int v = 0; v < kVectors; ++v) {
-      if (!hn::AllTrue(kFloats, hn::Le(sum[v], hn::Set(kFloats, kLargestSum)))) return false;
-    }
-    for (int v = 0; v < kVectors; ++v) {
+      const auto fits = hn::Le(sum[v], hn::Set(kFloats, kLargestSum));
       float* at = Total(panel) + v * kLanes;
-      hn::Store(hn::Add(hn::Load(kFloats, at), sum[v]), kFloats, at);
+      hn::BlendedStore(hn::Add(hn::Load(kFloats, at), sum[v]), fits, kFloats, at);
+      done |= hn::BitsFromMask(kFloats, fits) << (v * kLanes);
     }
-    return true;
+    return done;
   }
 
+  // Rows that are `done` keep their tops and totals, so that no row changes another's rounding.
   template <int kVectors>
-  void WeighUnderNewTops(const Panel& panel, Range keys) {
+  void WeighUnderNewTops(const Panel& panel, Range keys, Lanes done) {
     constexpr int64_t kWidth = kVectors * kLanes;
+    const auto is_done = [&](int v) HWY_ATTR {
+      return hn::Mask<Floats>{static_cast<__mmask16>(done >> (v * kLanes))};
+    };
     const bool hides = FinishScores(panel, keys);
-    const Tops<kVectors> tops = FindTops<kVectors>(panel, keys.size());
+    Tops<kVectors> tops = FindTops<kVectors>(panel, keys.size());
+    Vector totals[kVectors];
+    for (int v = 0; v < kVectors; ++v) {
+      tops.of[v] =
+          hn::IfThenElse(is_done(v), hn::Load(kFloats, Top(panel) + v * kLanes), tops.of[v]);
+      totals[v] = hn::Load(kFloats, Total(panel) + v * kLanes);
+    }
     HWY_ALIGN float decay[kWidth];
     Weigh<kVectors>(panel, keys, tops, decay);
+    for (int v = 0; v < kVectors; ++v)
+      hn::BlendedStore(totals[v], is_done(v), kFloats, Total(panel) + v * kLanes);
     LoadWeights(panel, keys.size(), scores_, weights_);
     for (int64_t lane = 0; lane < kWidth; lane += kLanes) {
       const Vector factor = hn::Load(kFloats, decay + lane);

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 
 #include "kernels/cpu/amx-inl.h"
 #include "kernels/cpu/amx.h"
@@ -62,10 +63,9 @@ class AmxKernel : protected PanelKernel {
 
   // Those vectors, as [row][d] for the right.
   template <typename T>
-  HWY_NOINLINE void LoadPanel(const Panel& panel, int64_t offset, int64_t size,
-                              AmxInput<T> to) const {
+  HWY_NOINLINE void LoadPanel(const Panel& panel, int64_t offset, int64_t size, AmxInput<T> to) {
     const auto rows = RowsOf(panel, offset);
-    to.FillAlong(panel.width, size, [&](int64_t lane, int64_t d) HWY_ATTR {
+    Cut<T>(to, panel.width, size, [&](int64_t lane, int64_t d) HWY_ATTR {
       if (d == 0 && rows[lane] != nullptr)
         PrefetchLaterRow(rows[lane], size * element_bytes_, tile_.query_stride);
       return ElementsAt<T>(rows[lane], size, d);
@@ -75,10 +75,10 @@ class AmxKernel : protected PanelKernel {
 
   // The elements from `offset` on of the block's keys and values, as [key][d] for the left.
   template <typename T>
-  HWY_NOINLINE void LoadKeys(int64_t offset, int64_t size, AmxInput<T> to) const {
+  HWY_NOINLINE void LoadKeys(int64_t offset, int64_t size, AmxInput<T> to) {
     const std::byte* first = KeyAt(block_keys_.begin) + offset * element_bytes_;
     const int64_t stride = tile_.key_stride;
-    to.FillAlong(block_keys_.size(), size, [&](int64_t j, int64_t d) HWY_ATTR {
+    Cut<T>(to, block_keys_.size(), size, [&](int64_t j, int64_t d) HWY_ATTR {
       if (d == 0 && offset == 0) PrefetchLaterKey(block_keys_.begin + j);
       return ElementsAt<T>(first + j * stride, size, d);
     });
@@ -123,13 +123,58 @@ class AmxKernel : protected PanelKernel {
     }
   }
 
+  // What LoadPanel and LoadKeys were given.
+  struct Source {
+    int64_t row_offset = 0, key_offset = 0, size;
+  };
+
+  // to[key][row] = dot(the row's vector, the key's).
+  template <typename T>
+  void Score(const Panel& panel, Range keys, AmxInput<T> rows, AmxInput<T> block, Source source,
+             float* to) {
+    Multiply<amx::Sums::kReplace>(block.From(keys.begin - block_keys_.begin, 0), keys.size(), rows,
+                                  panel.width, source.size, to, panel.width);
+    if (has_cut_infinity_) MendScores<T>(panel, keys, source, to);
+  }
+
  private:
+  template <typename T, typename Get>
+  HWY_INLINE void Cut(AmxInput<T> to, int64_t width, int64_t depth, Get get) {
+    auto is_infinite = hn::MaskFalse(kFloats);
+    to.FillAlong(width, depth, [&](int64_t i, int64_t d) HWY_ATTR {
+      const Vector x = get(i, d);
+      is_infinite = hn::Or(is_infinite, hn::IsInf(x));
+      return x;
+    });
+    if constexpr (!std::is_same_v<T, hwy::bfloat16_t>)
+      has_cut_infinity_ |= !hn::AllFalse(kFloats, is_infinite);
+  }
+
+  // An infinite score may be capped, or hide its key. So this redoes the NaNs on the vector units.
+  template <typename T>
+  HWY_NOINLINE void MendScores(const Panel& panel, Range keys, Source source, float* scores) const {
+    const auto rows = RowsOf(panel, source.row_offset);
+    for (int64_t key = keys.begin; key < keys.end; ++key, scores += panel.width) {
+      const std::byte* vector = KeyAt(key) + source.key_offset * element_bytes_;
+      for (int64_t lane = 0; lane < panel.rows.size(); ++lane) {
+        if (!std::isnan(scores[lane]) || IsHidden(key)) continue;
+        Vector sum = hn::Zero(kFloats);
+        for (int64_t d = 0; d < source.size; d += kLanes) {
+          sum = hn::MulAdd(ElementsAt<T>(rows[lane], source.size, d),
+                           ElementsAt<T>(vector, source.size, d), sum);
+        }
+        scores[lane] = hn::ReduceSum(kFloats, sum);
+      }
+    }
+  }
+
   static Room InSteps(Room room) {
     room.columns = room.key_multiple = kStep;
     return room;
   }
 
   const amx::Registers registers_;
+  bool has_cut_infinity_ = false;
 };
 
 }  // namespace ringfold::cpu::HWY_NAMESPACE

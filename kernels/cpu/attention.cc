@@ -104,9 +104,9 @@ void AttendTile(const Tile& tile) {
   VectorForward(tile).Run();
 }
 
-const char* InstructionSet() {
-  return HWY_TARGET == HWY_AVX3_SPR && HasAmx() ? "AMX" : hwy::TargetName(HWY_TARGET);
-}
+bool UsesAmx() { return HWY_TARGET == HWY_AVX3_SPR && HasAmx(); }
+
+const char* InstructionSet() { return UsesAmx() ? "AMX" : hwy::TargetName(HWY_TARGET); }
 
 }  // namespace ringfold::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -115,9 +115,12 @@ HWY_AFTER_NAMESPACE();
 namespace ringfold::cpu {
 
 HWY_EXPORT(AttendTile);
+HWY_EXPORT(UsesAmx);
 HWY_EXPORT(InstructionSet);
 
 void AttendTile(const Tile& tile) { HWY_DYNAMIC_DISPATCH(AttendTile)(tile); }
+
+bool UsesAmx() { return HWY_DYNAMIC_DISPATCH(UsesAmx)(); }
 
 const char* InstructionSet() { return HWY_DYNAMIC_DISPATCH(InstructionSet)(); }
 

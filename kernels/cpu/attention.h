@@ -13,6 +13,9 @@ void AttendTile(const Tile& tile);
 // That set's name.
 const char* InstructionSet();
 
+// Whether it is AMX, which small tiles still do without.
+bool UsesAmx();
+
 }  // namespace ringfold::cpu
 
 #endif  // RINGFOLD_KERNELS_CPU_ATTENTION_H_

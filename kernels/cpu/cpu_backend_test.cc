@@ -95,12 +95,12 @@ TEST_P(KernelTest, HeadSizesAtEveryEdge) {
 }
 
 TEST_P(KernelTest, ManyTilesGiveTheSameBitsOnAnyThreadsAndPortions) {
-  const auto make = [](int64_t queries, int64_t keys) {
-    return MakeCase({.queries = queries, .keys = keys, .heads = 4, .kv_heads = 2, .head_dim = 4},
+  const auto make = [](int64_t queries, int64_t keys, int64_t dim = 4) {
+    return MakeCase({.queries = queries, .keys = keys, .heads = 4, .kv_heads = 2, .head_dim = dim},
                     kCausal);
   };
-  for (const Case& c :
-       {make(230, 25'000), make(2, 25'000), Oracle::MakeBackward(make(230, 4500))}) {
+  for (const Case& c : {make(230, 25'000), make(2, 25'000), Oracle::MakeBackward(make(230, 4500)),
+                        make(420, 700, 64), Oracle::MakeBackward(make(420, 420, 64))}) {
     const reference::Outputs plain = Attend(c);
     EXPECT_EQ(Oracle(c).Judge(plain), "");
     for (const auto& [threads, portions] : {std::pair{3, 1}, {1, 7}, {4, 100}}) {
@@ -162,6 +162,43 @@ TEST_P(KernelTest, WhatIsNotFiniteReachesOnlyTheRowsThatSeeIt) {
   }
 }
 
+TEST_P(KernelTest, AnInfiniteScoreIsCappedOrHidesItsKey) {
+  for (const DType dtype : kTypes) {
+    for (const auto& [name, softcap] : {std::pair{"k", 0.0}, {"k", 3.0}, {"q", 3.0}}) {
+      Case c = MakeCase({.queries = 70, .keys = kLength, .head_dim = kDim, .dtype = dtype},
+                        {.softcap = softcap});
+      for (int64_t row = 0; row < 70; ++row) c.tensors["q"].Set(row * kDim, 1);
+      c.tensors[name].Set((*name == 'k' ? 300 : 40) * kDim, kMinusInfinity);
+      EXPECT_EQ(Oracle(c).Judge(Attend(c)), "") << name << ": " << c.ToString();
+    }
+  }
+}
+
+TEST_P(KernelTest, ARowChangesNoBitOfAnother) {
+  for (const double poison : {1e3, double{NAN}}) {
+    Case c = MakeCase({.queries = 70, .keys = 3 * 256, .head_dim = kDim});
+    const reference::Outputs clean = Attend(c);
+    c.tensors["q"].Set(40 * kDim, poison);
+    const reference::Outputs got = Attend(c);
+    for (int64_t i = 0; i < 70 * kDim; ++i)
+      ASSERT_EQ(got.out[i] == clean.out[i], i / kDim != 40) << poison << ", " << i;
+  }
+}
+
+TEST_P(KernelTest, NothingLingersFromAnEarlierRequest) {
+  test::LocalGroup group(test::MakeLocalTransports(1), [](int) { return CreateBackend(1); });
+  for (const DType dtype : kTypes) {
+    Case dirty = Oracle::MakeBackward(MakeCase({.queries = 200, .head_dim = 96, .dtype = dtype}));
+    for (const char* name : {"q", "k", "v", "dout"})
+      dirty.Add(dirty.tensors[name].info, [](int64_t) { return NAN; });
+    const Case c = MakeCase({.queries = 71, .keys = 99, .head_dim = 35, .dtype = dtype}, kCausal);
+    for (const Case& pass : {c, Oracle::MakeBackward(c)}) {
+      group.Attend(dirty, {Strategy::kRing});
+      EXPECT_EQ(Oracle(pass).Judge(group.Attend(pass, {Strategy::kRing})), "") << pass.ToString();
+    }
+  }
+}
+
 TEST_P(KernelTest, WhatAMaskHidesChangesNoBit) {
   for (const DType dtype : kTypes) {
     for (const TensorInfo& mask : {TensorInfo{"key_mask", DType::kBool, {1, kLength}},
@@ -195,13 +232,14 @@ TEST_P(KernelTest, AnOverflowedDoutReachesOnlyTheKeysThatItsRowSees) {
   }
 }
 
-TEST_P(KernelTest, TheNaNThatCudaWritesIsNotLostInABackwardPass) {
-  Case c =
-      Oracle::MakeBackward(MakeCase({.queries = 70, .head_dim = kDim, .dtype = DType::kBFloat16}));
-  const uint32_t nan = 0x7fffffff;
+TEST_P(KernelTest, ANaNInTheLseReachesTheKeysThatItsRowSees) {
+  Case c = Oracle::MakeBackward(
+      MakeCase({.queries = 70, .head_dim = kDim, .dtype = DType::kBFloat16}, kCausal));
+  const uint32_t nan = 0x7fffffff;  // As CUDA writes it.
   std::memcpy(c.tensors["lse"].data.data(), &nan, sizeof(nan));
   const reference::Outputs got = Attend(c);
-  EXPECT_TRUE(std::isnan(got.out[0]) && std::isnan(got.dk[0]) && std::isnan(got.dv[0]));
+  for (const reference::Array* gradient : {&got.out, &got.dk, &got.dv})
+    EXPECT_TRUE(std::isnan((*gradient)[0]) && std::isfinite((*gradient)[kDim]));
 }
 
 TEST_P(KernelTest, AScoreThatOverflowsOnceScaledIsNotDropped) {

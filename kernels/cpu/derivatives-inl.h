@@ -116,8 +116,11 @@ class Derivatives : protected Kernel {
         __builtin_prefetch(ahead, 0, 2);
         __builtin_prefetch(ahead + kLineFloats, 0, 2);
         const int64_t at = j * width + lane;
+        const Vector score = hn::Load(kFloats, scores + at);
+        // A hidden key stays so even if the lse is NaN.
         const Vector weight =
-            hn::IfThenZeroElse(is_empty, QuickExp(hn::Sub(hn::Load(kFloats, scores + at), lse)));
+            hn::IfThenZeroElse(hn::Or(is_empty, hn::Eq(score, hn::Set(kFloats, kMinusInfinity))),
+                               QuickExp(hn::Sub(score, lse)));
         Vector kept = weight, slope = hn::Load(kFloats, slopes + at), factor = scale;
         if (!kIsPlain && tile_.dropout.is_on()) {
           const Vector draw = this->Draw(panel, keys.begin + j, lane);

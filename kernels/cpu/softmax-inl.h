@@ -17,8 +17,8 @@
 HWY_BEFORE_NAMESPACE();
 namespace ringfold::cpu::HWY_NAMESPACE {
 
-// A panel's first lines: the largest score so far, and the sum of exp(score - top). The output that
-// is to be divided by that follows.
+// A panel's first lines: the top, which is the largest score so far or on AMX not far below, and
+// the sum of exp(score - top). The output that is to be divided by that follows.
 inline constexpr int64_t kSoftmaxLines = 2;
 inline float* Top(const Panel& panel) { return panel.line(Panel::kOwnLines); }
 inline float* Total(const Panel& panel) { return panel.line(Panel::kOwnLines + 1); }
