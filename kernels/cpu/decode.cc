@@ -31,6 +31,9 @@ namespace ringfold::cpu::HWY_NAMESPACE {
 namespace {
 
 constexpr int64_t kBlockKeys = 32;
+// Intel's servers fetch ahead within each page, so they read several places at once much faster
+// than one. The next block is prefetched as this many streams.
+constexpr int kStreams = HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX3_SPR ? 4 : 1;
 constexpr int kMostRows = 4;
 constexpr int kColumns = HWY_REGISTERS >= 32 ? 4 : 2;  // Keys, or vectors of a value, at a time.
 constexpr int64_t kKeysAhead = kColumns;
@@ -101,9 +104,9 @@ class Decoder {
         Rows& rows = all_[i];
         const Range keys = Intersect(rows.keys, {first, first + kBlockKeys});
         if (keys.empty()) continue;
-        const Range ahead =
-            Range{next.begin * key_bytes, next.end * key_bytes}.Part(i, std::ssize(all_));
-        ahead_ = shape_.key_values + ahead.begin;
+        stream_bytes_ = next.size() * key_bytes / kStreams;
+        const Range ahead = Range{0, stream_bytes_}.Part(i, std::ssize(all_));
+        ahead_ = shape_.key_values + next.begin * key_bytes + ahead.begin;
         ahead_end_ = is_dense ? ahead_ + ahead.size() : ahead_;
         if (rows.count == 4) Attend<4>(rows, keys);
         if (rows.count == 3) Attend<3>(rows, keys);
@@ -180,9 +183,13 @@ class Decoder {
   // Asks for the next block's next elements.
   HWY_INLINE void Prefetch(const std::byte*& ahead, int64_t elements) const {
     if (ahead >= ahead_end_) return;
-    const int64_t bytes = elements * int64_t{sizeof(T)};
+    const int64_t bytes = elements * int64_t{sizeof(T)} / kStreams;
+    const bool has_new_line = kStreams == 1 || (reinterpret_cast<intptr_t>(ahead) & 63) < bytes;
     HWY_UNROLL(4)
-    for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(ahead + at, 0, 2);
+    for (int64_t at = 0; has_new_line && at < bytes; at += 64) {
+      HWY_UNROLL(8)
+      for (int i = 0; i < kStreams; ++i) __builtin_prefetch(ahead + at + i * stream_bytes_, 0, 2);
+    }
     ahead += bytes;
   }
 
@@ -326,7 +333,9 @@ class Decoder {
   const Tile& shape_;  // What the tiles have in common.
   const int64_t kv_heads_, stride_, head_pitch_, value_pitch_;
   std::vector<Rows> all_;
-  const std::byte *ahead_ = nullptr, *ahead_end_ = nullptr;  // What to prefetch during an Attend.
+  // What to prefetch during an Attend, in the first stream, and how far on the next one is.
+  const std::byte *ahead_ = nullptr, *ahead_end_ = nullptr;
+  int64_t stream_bytes_ = 0;
 };
 
 }  // namespace
