@@ -109,6 +109,24 @@ OutputFile::~OutputFile() {
 }
 
 absl::Status OutputFile::Write(int64_t offset, std::span<const std::byte> bytes) {
+  // The page cache then takes large pages, which are quicker to fill, write back and free.
+  constexpr int64_t kGatheredBytes = 256 << 10;
+  if (offset != gathered_offset_ + std::ssize(gathered_)) RETURN_IF_ERROR(Flush());
+  if (gathered_.empty()) {
+    if (std::ssize(bytes) >= kGatheredBytes) return WriteNow(offset, bytes);
+    gathered_offset_ = offset;
+  }
+  gathered_.insert(gathered_.end(), bytes.begin(), bytes.end());
+  return std::ssize(gathered_) >= kGatheredBytes ? Flush() : absl::OkStatus();
+}
+
+absl::Status OutputFile::Flush() {
+  RETURN_IF_ERROR(WriteNow(gathered_offset_, gathered_));
+  gathered_.clear();
+  return absl::OkStatus();
+}
+
+absl::Status OutputFile::WriteNow(int64_t offset, std::span<const std::byte> bytes) {
   while (!bytes.empty()) {
     const ssize_t count = pwrite(fd_, bytes.data(), bytes.size(), offset);
     if (count < 0 && errno == EINTR) continue;
@@ -120,6 +138,7 @@ absl::Status OutputFile::Write(int64_t offset, std::span<const std::byte> bytes)
 }
 
 absl::Status OutputFile::Commit() {
+  RETURN_IF_ERROR(Flush());
   if (kind_ == Kind::kDevice) return absl::OkStatus();
   if (kind_ == Kind::kNameless) {
     const std::string link = absl::StrCat("/proc/self/fd/", fd_);

@@ -9,6 +9,7 @@
 #include <span>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "absl/status/statusor.h"
 
@@ -44,16 +45,21 @@ class OutputFile {
   OutputFile& operator=(const OutputFile&) = delete;
   ~OutputFile();
 
+  // Short writes that follow one another are gathered, so a later call may report their failure.
   absl::Status Write(int64_t offset, std::span<const std::byte> bytes);
+  absl::Status Flush();
   absl::Status Commit();
 
  private:
   enum class Kind : uint8_t { kDevice, kNameless, kTemporary };
 
   OutputFile() = default;
+  absl::Status WriteNow(int64_t offset, std::span<const std::byte> bytes);
   absl::Status Failure() const;
 
   std::string path_, temporary_;
+  std::vector<std::byte> gathered_;
+  int64_t gathered_offset_ = 0;
   Kind kind_ = Kind::kNameless;
   int fd_ = -1;
 };

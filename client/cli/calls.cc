@@ -68,6 +68,7 @@ absl::Status CallToFile(std::vector<std::string> paths, const OutputFlags& outpu
     SafetensorsWriter writer(*file, std::move(extras));
     ASSIGN_OR_RETURN(summary, send(target, writer));
   }
+  RETURN_IF_ERROR(file->Flush());  // Before the trace replaces a file.
   if (trace) RETURN_IF_ERROR(WriteTrace(summary.timeline(), "measured", *trace));
   RETURN_IF_ERROR(file->Commit());
   if (output.json) {

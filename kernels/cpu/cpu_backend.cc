@@ -12,6 +12,7 @@
 #include "engine/base/util.h"
 #include "engine/runtime/host_stream.h"
 #include "kernels/cpu/attention.h"
+#include "kernels/cpu/copy.h"
 #include "kernels/cpu/gradients.h"
 #include "kernels/cpu/host_memory.h"
 #include "kernels/cpu/merge.h"
@@ -22,12 +23,8 @@ namespace {
 
 using Memory = HostMemory::Block;
 
-void CopyRows(std::byte* to, int64_t to_stride, const std::byte* from, int64_t from_stride,
-              int64_t rows, int64_t row_bytes) {
-  if (to_stride == row_bytes && from_stride == row_bytes) row_bytes *= std::exchange(rows, 1);
-  for (int64_t row = 0; row < rows; ++row)
-    std::memcpy(to + row * to_stride, from + row * from_stride, row_bytes);
-}
+// The inputs of a larger workspace do not stay in a core's caches until they are used.
+constexpr int64_t kMostCachedBytes = 8 * kMiB;
 
 class CpuWorkspace final : public Workspace {
  public:
@@ -43,9 +40,11 @@ class CpuWorkspace final : public Workspace {
   std::byte* data() override { return memory_.get(); }
 
   absl::Status Upload(std::span<const Piece> pieces, const std::byte* host) override {
+    const Caches caches =
+        schedule_.workspace_bytes > kMostCachedBytes ? Caches::kBypass : Caches::kFill;
     for (const Piece& piece : pieces) {
       CopyRows(data() + piece.workspace_offset, piece.stride, host, piece.row_bytes, piece.rows,
-               piece.row_bytes);
+               piece.row_bytes, caches);
       host += piece.bytes();
     }
     return absl::OkStatus();
@@ -127,9 +126,8 @@ class CpuWorkspace final : public Workspace {
   void ForEachChunk(int64_t tokens, int64_t token_bytes, absl::FunctionRef<void(Range)> visit) {
     if (tokens * token_bytes == 0) return;
     const int64_t chunk = CeilDiv(128 << 10, token_bytes);
-    team_.ForEach({0, CeilDiv(tokens, chunk)}, [&](int64_t i) {
-      visit({i * chunk, std::min(tokens, (i + 1) * chunk)});
-    });
+    team_.ForEach({0, CeilDiv(tokens, chunk)},
+                  [&](int64_t i) { visit({i * chunk, std::min(tokens, (i + 1) * chunk)}); });
   }
 
   StateRows RowsOf(State state, Range offsets) {
