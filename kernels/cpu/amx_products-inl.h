@@ -31,15 +31,6 @@ HWY_INLINE Vector ElementsAt(const std::byte* row, int64_t size, int64_t d) {
   return LoadFloats(reinterpret_cast<const T*>(row) + d, std::min(size - d, kLanes));
 }
 
-// Zeroes the lanes that are not finite, and calls on_any if there is one.
-template <typename OnAny>
-HWY_INLINE Vector OnlyFinite(Vector x, OnAny on_any) {
-  const auto is_finite = hn::IsFinite(x);
-  if (HWY_LIKELY(hn::AllTrue(kFloats, is_finite))) return x;
-  on_any();
-  return hn::IfThenElseZero(is_finite, x);
-}
-
 // Cutting a block into pieces pays only if enough rows use it, and its heads fill most of a step.
 inline bool SuitsAmx(const Tile& tile) {
   return tile.tokens * tile.heads >= kLanes * SizeOf(tile.dtype) &&

@@ -272,8 +272,15 @@ TEST_P(KernelTest, MergeIgnoresEmptyRowsOfEitherSign) {
                                                                              std::log(4.0f), 1}));
 }
 
-INSTANTIATE_TEST_SUITE_P(Targets, KernelTest,
-                         testing::ValuesIn(hwy::SupportedAndGeneratedTargets()),
+std::vector<int64_t> Targets() {
+  std::vector<int64_t> targets = hwy::SupportedAndGeneratedTargets();
+  // Highway picks this one only on AMD's processors, but Sapphire Rapids can run it too.
+  if (targets.front() == HWY_AVX3_SPR && targets[1] != HWY_AVX3_ZEN4)
+    targets.push_back(HWY_AVX3_ZEN4);
+  return targets;
+}
+
+INSTANTIATE_TEST_SUITE_P(Targets, KernelTest, testing::ValuesIn(Targets()),
                          [](const auto& target) { return hwy::TargetName(target.param); });
 
 }  // namespace

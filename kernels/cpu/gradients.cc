@@ -55,11 +55,8 @@ class VectorBackward : Derivatives<VectorKernel> {
   template <typename Put>
   HWY_INLINE bool WidenFinite(const std::byte* from, int64_t size, Put put) const {
     bool is_finite = true;
-    Widen(from, size, [&](int64_t d, Vector x) HWY_ATTR {
-      const auto lanes = hn::IsFinite(x);
-      put(d, hn::IfThenElseZero(lanes, x));
-      is_finite &= hn::AllTrue(kFloats, lanes);
-    });
+    Widen(from, size,
+          [&](int64_t d, Vector x) HWY_ATTR { put(d, OnlyFinite(x, [&] { is_finite = false; })); });
     return is_finite;
   }
 

@@ -12,10 +12,10 @@
 // AMX.
 //
 // Keys come in blocks of 64 to 256. A block is converted once, and then used by all the tile's
-// panels, so loading it costs a few hundredths of the arithmetic. A panel's scores stay in or near
-// L1, and the block and the panels in L2. Each panel visits only the keys that the band lets it
-// see. The next block is prefetched a few cache lines at a time, since a burst is dropped by some
-// processors and stalls others.
+// panels, so loading it costs a few hundredths of the arithmetic, or a tenth on AMX. A panel's
+// scores stay in or near L1, and the block and the panels in L2. Each panel visits only the keys
+// that the band lets it see. The next block is prefetched a few cache lines at a time, since a
+// burst is dropped by some processors and stalls others.
 
 #if defined(RINGFOLD_KERNELS_CPU_PANELS_INL_H_) == defined(HWY_TARGET_TOGGLE)
 #ifdef RINGFOLD_KERNELS_CPU_PANELS_INL_H_
@@ -62,6 +62,15 @@ HWY_INLINE void WithVectors(int64_t floats, Visitor visit) {
     if (floats <= (kMost - 1) * kLanes) return WithVectors<kMost - 1>(floats, visit);
   }
   visit(std::integral_constant<int, kMost>());
+}
+
+// Zeroes the lanes that are not finite, and calls on_any if there is one.
+template <typename OnAny>
+HWY_INLINE Vector OnlyFinite(Vector x, OnAny on_any) {
+  const auto is_finite = hn::IsFinite(x);
+  if (HWY_LIKELY(hn::AllTrue(kFloats, is_finite))) return x;
+  on_any();
+  return hn::IfThenElseZero(is_finite, x);
 }
 
 // Turns `count` elements of a dense mask into addends, with -inf for hidden keys.

@@ -37,7 +37,8 @@ Tiling::Tiling(const Addresses& addresses, const Attend& attend)
   if (heads_.empty()) return;
   const bool backward = problem_.is_backward();
   const int64_t row_bytes = 2 * problem_.flops_per_pair();  // A float for each multiply-add.
-  // AMX is three times as fast but on small heads, has 2 MiB of L2, and panels of 32 or 96 rows.
+  // Except on small heads, AMX is three times as fast. Its cores have 2 MiB of L2, and its panels
+  // have 32 or 96 rows.
   const bool has_amx = problem_.flops_per_pair() >= kLeastPairFlops && UsesAmx();
   const int64_t bytes = backward ? kBackwardTileBytes : kTileBytes * (has_amx ? 2 : 1),
                 flops = kTileFlops * (has_amx ? 3 : 1), multiple = kRowMultiple * (has_amx ? 2 : 1);
