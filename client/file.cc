@@ -98,6 +98,7 @@ absl::StatusOr<std::unique_ptr<OutputFile>> OutputFile::Create(const std::string
       if (file->fd_ >= 0) file->kind_ = Kind::kTemporary;
     }
     if (file->fd_ >= 0 && exists) fchmod(file->fd_, existing.st_mode & ACCESSPERMS);
+    file->replaces_ = exists;
   }
   if (file->fd_ < 0) return Invalid("cannot write ", Quote(path), ": ", LastError());
   return file;
@@ -133,6 +134,13 @@ absl::Status OutputFile::WriteNow(int64_t offset, std::span<const std::byte> byt
     if (count < 0) return Failure();
     bytes = bytes.subspan(count);
     offset += count;
+    unsent_bytes_ += count;
+  }
+  // File systems write out a file that replaces another, and Commit would wait behind all of that.
+  constexpr int64_t kMostUnsentBytes = 4 << 20;
+  if (replaces_ && unsent_bytes_ >= kMostUnsentBytes) {
+    sync_file_range(fd_, 0, offset, SYNC_FILE_RANGE_WRITE);  // Only a wish.
+    unsent_bytes_ = 0;
   }
   return absl::OkStatus();
 }

@@ -60,6 +60,8 @@ class OutputFile {
   std::string path_, temporary_;
   std::vector<std::byte> gathered_;
   int64_t gathered_offset_ = 0;
+  int64_t unsent_bytes_ = 0;  // Written since the disk was last asked to take them.
+  bool replaces_ = false;
   Kind kind_ = Kind::kNameless;
   int fd_ = -1;
 };

@@ -25,6 +25,8 @@ int main(int argc, char** argv) {
   mallopt(M_TRIM_THRESHOLD, 16 << 20);
 
   const auto run = [](const auto& flags) {
+    // A command of one call has a few threads that take turns. Each would fault in its own heap.
+    if constexpr (requires { flags.output; }) mallopt(M_ARENA_MAX, 1);
     absl::Status status = Run(flags);
     // Nobody need still be reading what a server printed.
     if (!std::is_same_v<decltype(flags), const ServeFlags&> && !std::cout.flush())

@@ -16,6 +16,9 @@ const char* InstructionSet();
 // Whether it is AMX, which small tiles still do without.
 bool UsesAmx();
 
+// How many tiles with the same keys it is best given as one.
+int64_t MostStackedTiles();
+
 }  // namespace ringfold::cpu
 
 #endif  // RINGFOLD_KERNELS_CPU_ATTENTION_H_

@@ -112,6 +112,18 @@ TEST_P(KernelTest, ManyTilesGiveTheSameBitsOnAnyThreadsAndPortions) {
   }
 }
 
+TEST_P(KernelTest, StackingTilesChangesNoBit) {
+  for (int seed = 0; seed < 20; ++seed) {
+    const Case c = reference::RandomCase(
+        seed, {.longest = 2500, .most_sequences = 2, .dims = {2, 3}, .with_dropout = true});
+    const int world = 1 + seed % 2;
+    // With many threads and few tasks to a portion, each tile runs alone.
+    const reference::Outputs stacked = Attend(c, world), apart = Attend(c, world, 16, 20);
+    ASSERT_TRUE(stacked.out.data == apart.out.data && stacked.lse.data == apart.lse.data)
+        << "seed " << seed << ": " << c.ToString();
+  }
+}
+
 TEST_P(KernelTest, ScoresFarFromZero) {
   for (const double key : {-32.0, 32.0}) {
     Case c = MakeCase({.queries = 70, .keys = kLength, .head_dim = 64}, {.scale = 1});

@@ -114,21 +114,15 @@ class VectorBackward : Derivatives<VectorKernel> {
   HWY_NOINLINE void AddToKeys(const Panel& panel, const float* weights, int64_t count,
                               int64_t offset, int64_t size, float* HWY_RESTRICT to) const {
     constexpr int64_t kWidth = kVectors * kLanes;
-    const Strides strides{row_pitch_, 1, kWidth};
-    const int64_t pitch = block_pitch_, depth = panel.rows.size();
+    const Strides strides{row_pitch_, 1, kWidth, kColumns * kWidth, block_pitch_};
     for (int64_t d = offset, step = 0; d < offset + size; d += step) {
       // Four vectors go as two and two, since one alone cannot keep the multipliers busy.
       const int64_t left = CeilDiv(offset + size - d, kLanes);
       step = (left == 4 ? 2 : std::min<int64_t>(left, 3)) * kLanes;
       WithVectors<kPanelVectors>(step, [&](auto vectors) HWY_ATTR {
-        for (int64_t j = 0; j < count; j += kColumns) {
-          Multiply<vectors, Product::kPlain>(Rows(panel) + d, weights + j * kWidth, depth, strides,
-                                             [&](int c, int v, Vector sum) HWY_ATTR {
-                                               float* at = to + (j + c) * pitch + d + v * kLanes;
-                                               hn::Store(hn::Add(hn::Load(kFloats, at), sum),
-                                                         kFloats, at);
-                                             });
-        }
+        Multiply<vectors, Product::kPlain>(
+            Rows(panel) + d, weights, to + d, count, panel.rows.size(), strides, [](const float*) {},
+            [](Vector sum, int, const float* at) HWY_ATTR { return hn::Add(hn::Load(kFloats, at), sum); });
       });
     }
   }

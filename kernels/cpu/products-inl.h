@@ -35,10 +35,10 @@ enum class Product : uint8_t {
   kPairs,      // Each float is two bfloat16.
 };
 
-// Where a micro-kernel finds its operands: panel[i * panel_step] and scalars[i * step + c *
-// column_step].
+// In floats. The micro-kernel reads panel[i * panel_step] and scalars[i * step + c * column_step],
+// for each group of kColumns columns group_step further on. It writes to[column * sum_step].
 struct Strides {
-  int64_t panel_step, step, column_step;
+  int64_t panel_step, step, column_step, group_step, sum_step;
 };
 
 template <Product kProduct>
@@ -52,33 +52,53 @@ HWY_INLINE Vector MultiplyAdd(Vector row, Vector scalar, Vector sum) {
   }
 }
 
-// The micro-kernel. Calls put(c, v, the sum over i < depth of panel[i][v] * scalars[i][c]).
-template <int kVectors, Product kProduct, typename Put>
-HWY_INLINE void Multiply(const float* HWY_RESTRICT panel, const float* HWY_RESTRICT scalars,
-                         int64_t depth, Strides strides, Put put) {
+// The micro-kernel. For `columns` columns and the rest of their last group, it replaces each vector
+// v, at `at`, by finish(the sum over i < depth of panel[i][v] * scalars[i][column], v, at). It calls
+// begin(at) for each group. Neither `columns` nor `depth` may be 0.
+template <int kVectors, Product kProduct, typename Begin, typename Finish>
+HWY_INLINE HWY_FLATTEN void Multiply(const float* HWY_RESTRICT panel,
+                                     const float* HWY_RESTRICT scalars, float* HWY_RESTRICT to,
+                                     int64_t columns, int64_t depth, Strides strides, Begin begin,
+                                     Finish finish) {
   Vector sums[kColumns][kVectors];
-  HWY_UNROLL(8)
-  for (int c = 0; c < kColumns; ++c) {
-    HWY_UNROLL(3)
-    for (int v = 0; v < kVectors; ++v) sums[c][v] = hn::Zero(kFloats);
-  }
-  HWY_UNROLL(2)
-  for (int64_t i = 0; i < depth; ++i, panel += strides.panel_step, scalars += strides.step) {
+  const auto for_each_sum = [](auto visit) HWY_ATTR {
+    Unrolled<kColumns * kVectors>([&](int i) HWY_ATTR { visit(i / kVectors, i % kVectors); });
+  };
+  const auto for_each_product = [&](int64_t i, auto visit) HWY_ATTR {
     Vector rows[kVectors];
-    HWY_UNROLL(3)
-    for (int v = 0; v < kVectors; ++v) rows[v] = hn::Load(kFloats, panel + v * kLanes);
-    HWY_UNROLL(8)
-    for (int c = 0; c < kColumns; ++c) {
-      const Vector scalar = hn::Set(kFloats, scalars[c * strides.column_step]);
-      HWY_UNROLL(3)
-      for (int v = 0; v < kVectors; ++v)
-        sums[c][v] = MultiplyAdd<kProduct>(rows[v], scalar, sums[c][v]);
+    Unrolled<kVectors>([&](int v) HWY_ATTR {
+      rows[v] = hn::Load(kFloats, panel + i * strides.panel_step + v * kLanes);
+    });
+    Unrolled<kColumns>([&](int c) HWY_ATTR {
+      const Vector scalar = hn::Set(kFloats, scalars[i * strides.step + c * strides.column_step]);
+      Unrolled<kVectors>([&](int v) HWY_ATTR { visit(c, v, rows[v], scalar); });
+    });
+  };
+  const auto at = [&](int c, int v) { return to + c * strides.sum_step + v * kLanes; };
+  const auto store = [&](int c, int v) HWY_ATTR { hn::Store(sums[c][v], kFloats, at(c, v)); };
+  const auto start = [&](int c, int v, Vector row, Vector scalar) HWY_ATTR {
+    sums[c][v] = kProduct == Product::kPlain ? hn::Mul(row, scalar)
+                                             : MultiplyAdd<kProduct>(row, scalar, hn::Zero(kFloats));
+  };
+
+  for_each_product(0, start);
+  for (;; to += kColumns * strides.sum_step) {
+    begin(to);
+    HWY_UNROLL(2)
+    for (int64_t i = 1; i < depth; ++i) {
+      for_each_product(i, [&](int c, int v, Vector row, Vector scalar) HWY_ATTR {
+        sums[c][v] = MultiplyAdd<kProduct>(row, scalar, sums[c][v]);
+      });
     }
-  }
-  HWY_UNROLL(8)
-  for (int c = 0; c < kColumns; ++c) {
-    HWY_UNROLL(3)
-    for (int v = 0; v < kVectors; ++v) put(c, v, sums[c][v]);
+    for_each_sum([&](int c, int v) HWY_ATTR { sums[c][v] = finish(sums[c][v], v, at(c, v)); });
+    if ((columns -= kColumns) <= 0) return for_each_sum(store);
+    // A run of stores leaves Zen 3's multipliers idle for 20 cycles. So the stores take turns with
+    // the next group's first products.
+    scalars += strides.group_step;
+    for_each_product(0, [&](int c, int v, Vector row, Vector scalar) HWY_ATTR {
+      store(c, v);
+      start(c, v, row, scalar);
+    });
   }
 }
 
@@ -160,20 +180,14 @@ class VectorKernel : protected PanelKernel {
   HWY_NOINLINE Finish Score(const float* rows, const float* keys, int64_t count, int64_t size,
                             float* HWY_RESTRICT to, const Finish& start) {
     Finish finish = start;
-    const Strides strides{kVectors * kLanes, 1, block_pitch_};
-    const int64_t depth = DepthOf(size);
-    for (int64_t j = 0; j < count; j += kColumns, to += kColumns * kVectors * kLanes) {
-      PrefetchNextBlock();
-      const auto put = [&](int c, int v, Vector sum) HWY_ATTR {
-        hn::Store(finish(sum, v), kFloats, to + (c * kVectors + v) * kLanes);
-      };
-      if (kCanMultiplyPairs && has_pairs_) {
-        Multiply<kVectors, Product::kPairs>(rows, keys + j * strides.column_step, depth, strides,
-                                            put);
-      } else {
-        Multiply<kVectors, Product::kPlain>(rows, keys + j * strides.column_step, depth, strides,
-                                            put);
-      }
+    constexpr int64_t kWidth = kVectors * kLanes;
+    const Strides strides{kWidth, 1, block_pitch_, kColumns * block_pitch_, kWidth};
+    const auto begin = [&](const float*) HWY_ATTR { PrefetchNextBlock(); };
+    const auto end = [&](Vector sum, int v, const float*) HWY_ATTR { return finish(sum, v); };
+    if (kCanMultiplyPairs && has_pairs_) {
+      Multiply<kVectors, Product::kPairs>(rows, keys, to, count, DepthOf(size), strides, begin, end);
+    } else {
+      Multiply<kVectors, Product::kPlain>(rows, keys, to, count, size, strides, begin, end);
     }
     return Finish(finish);  // A copy, since what is returned lives in memory.
   }
@@ -183,21 +197,18 @@ class VectorKernel : protected PanelKernel {
   template <int kVectors, Product kProduct>
   HWY_NOINLINE void Accumulate(const float* weights, Range keys, int64_t size,
                                const float* HWY_RESTRICT decay, float* HWY_RESTRICT to) {
-    constexpr Strides kStrides{kVectors * kLanes, kColumns, 1};
-    const float* strips = StripsAt(keys.begin);
-    for (int64_t d = 0; d < size; d += kColumns, to += kColumns * kVectors * kLanes) {
-      PrefetchNextBlock();
-      HWY_UNROLL(24)
-      for (int i = 0; i < kColumns * kVectors * kLanes; i += kLineFloats)
-        __builtin_prefetch(to + i);
-      Multiply<kVectors, kProduct>(
-          weights, strips + d * strip_keys_, keys.size(), kStrides,
-          [&](int c, int v, Vector sum) HWY_ATTR {
-            float* at = to + (c * kVectors + v) * kLanes;
-            hn::Store(hn::MulAdd(hn::Load(kFloats, at), hn::Load(kFloats, decay + v * kLanes), sum),
-                      kFloats, at);
-          });
-    }
+    constexpr int64_t kWidth = kVectors * kLanes;
+    Multiply<kVectors, kProduct>(
+        weights, StripsAt(keys.begin), to, size, keys.size(),
+        {kWidth, kColumns, 1, kColumns * strip_keys_, kWidth},
+        [&](const float* at) HWY_ATTR {
+          PrefetchNextBlock();
+          HWY_UNROLL(24)
+          for (int i = 0; i < kColumns * kWidth; i += kLineFloats) __builtin_prefetch(at + i);
+        },
+        [&](Vector sum, int v, const float* at) HWY_ATTR {
+          return hn::MulAdd(hn::Load(kFloats, at), hn::Load(kFloats, decay + v * kLanes), sum);
+        });
   }
 
   const bool has_pairs_;

@@ -102,13 +102,16 @@ class OnlineSoftmax : protected Kernel {
       hn::Store(QuickExp(hn::Sub(old_top, top[v]), unit), kFloats, decay + v * kLanes);
       sum[v] = hn::Zero(kFloats);
     }
-    for (int64_t j = 0; j < keys.size(); ++j) {
+    for (int64_t j = 0; j < keys.size(); ++j, scores += kVectors * kLanes) {
+      Vector weights[kVectors];
+      HWY_UNROLL(3)
+      for (int v = 0; v < kVectors; ++v)
+        weights[v] = hn::Sub(hn::Load(kFloats, scores + v * kLanes), top[v]);
+      QuickExp(weights, unit);
       HWY_UNROLL(3)
       for (int v = 0; v < kVectors; ++v) {
-        float* at = scores + (j * kVectors + v) * kLanes;
-        const Vector weight = QuickExp(hn::Sub(hn::Load(kFloats, at), top[v]), unit);
-        sum[v] = hn::Add(sum[v], weight);
-        hn::Store(weight, kFloats, at);
+        sum[v] = hn::Add(sum[v], weights[v]);
+        hn::Store(weights[v], kFloats, scores + v * kLanes);
       }
     }
     HWY_UNROLL(3)

@@ -26,6 +26,13 @@ constexpr int64_t kKeyMultiple = 128;
 constexpr int64_t kBackwardKeys = 2048;
 constexpr int64_t kMostNarrowQueries = 4, kMostSplitKeys = 2048;
 
+// Whether `next` goes on where `last` ends, and has no further key that `last` would see.
+bool Continues(const WaveBlock& last, const WaveBlock& next) {
+  return next.wave == last.wave && next.sequence == last.sequence &&
+         next.queries.begin == last.queries.end && next.keys.begin == last.keys.begin &&
+         last.band.KeysSeen(last.queries, next.keys).end == last.keys.end;
+}
+
 }  // namespace
 
 Tiling::Tiling(const Addresses& addresses, const Attend& attend)
@@ -48,6 +55,7 @@ Tiling::Tiling(const Addresses& addresses, const Attend& attend)
   const int64_t most_keys = RoundUp(
       CeilDiv(flops, std::max(rows, group) * std::max(kLeastPairFlops, problem_.flops_per_pair())),
       kKeyMultiple);
+  const int64_t most_stacked = backward ? 1 : MostStackedTiles();
 
   const Buffer &queries = at_.buffer(attend.queries), &keys = at_.buffer(attend.key_values);
   for (const WaveBlock& patch : backward
@@ -56,14 +64,26 @@ Tiling::Tiling(const Addresses& addresses, const Attend& attend)
                                     : CutIntoPatches(problem_, queries.tokens, keys.tokens,
                                                      most_tokens, most_keys, keys.resident)) {
     !backward&& patch.queries.size() <= kMostNarrowQueries ? AddSplits(patch)
-                                                           : patches_.push_back(patch);
+                                                           : AddToStack(patch, most_stacked);
   }
-  for (const auto* all : {&splits_, &patches_}) {
-    // Loading a row or a key costs about as much as a few pairs.
-    for (const WaveBlock& patch : *all)
-      work_before_.push_back(work_before_.back() + patch.pairs() + 16 * patch.queries.size() +
-                             8 * patch.keys.size() / group);
+  // Loading a row or a key costs about as much as a few pairs.
+  const auto work_of = [&](const Block& patch) {
+    return patch.pairs() + 16 * patch.queries.size() + 8 * patch.keys.size() / group;
+  };
+  for (const Block& split : splits_) work_before_.push_back(work_before_.back() + work_of(split));
+  for (const Range stack : stacks_) {
+    work_before_.push_back(work_before_.back());
+    for (int64_t i = stack.begin; i < stack.end; ++i) work_before_.back() += work_of(patches_[i]);
   }
+}
+
+void Tiling::AddToStack(const WaveBlock& patch, int64_t most_stacked) {
+  // ALiBi rounds a long distance in a way that depends on where the tile begins.
+  if (patches_.empty() || stacks_.back().size() == most_stacked ||
+      !Continues(patches_.back(), patch) || problem_.SlopesOf(*patch.sequence) != nullptr)
+    stacks_.push_back({std::ssize(patches_), std::ssize(patches_)});
+  patches_.push_back(patch);
+  ++stacks_.back().end;
 }
 
 void Tiling::AddSplits(const WaveBlock& patch) {
@@ -96,8 +116,9 @@ int64_t Tiling::FirstTaskOf(int64_t portion, int64_t portions) const {
   const auto next = std::ranges::upper_bound(work_before_, before);
   const int64_t index = next - 1 - work_before_.begin();
   if (index < splits) return index;
-  const int64_t head = (before - next[-1]) * kv_heads_.size() / (next[0] - next[-1]);
-  return splits + (index - splits) * kv_heads_.size() + head;
+  const Range stack = stacks_[index - splits];
+  return splits + stack.begin * kv_heads_.size() +
+         (before - next[-1]) * stack.size() * kv_heads_.size() / (next[0] - next[-1]);
 }
 
 void Tiling::RunSplits(Range splits, Team& team) const {
@@ -150,18 +171,34 @@ void Tiling::MergeSplit(const Block& split, const float* partial) const {
   }
 }
 
-void Tiling::RunTiles(Range tiles, Team& team) const {
+void Tiling::RunTiles(Range tasks, Team& team) const {
   const int64_t kv_heads = kv_heads_.size();
   const auto kernel = problem_.is_backward() ? BackwardTile : AttendTile;
-  while (!tiles.empty()) {
-    const auto next = std::ranges::upper_bound(patches_, patches_[tiles.begin / kv_heads].wave, {},
+  while (!tasks.empty()) {
+    const auto next = std::ranges::upper_bound(patches_, patches_[tasks.begin / kv_heads].wave, {},
                                                &WaveBlock::wave);
-    const Range wave = Intersect(tiles, {0, (next - patches_.begin()) * kv_heads});
-    team.ForEach(wave, [&](int64_t i) {
-      kernel(TileOf(patches_[i / kv_heads], kv_heads_.begin + i % kv_heads));
+    const int64_t wave_end = std::min(tasks.end, (next - patches_.begin()) * kv_heads);
+    std::vector<Batch> batches;
+    for (; tasks.begin < wave_end; tasks.begin += batches.back().patches.size()) {
+      // Batches shrink towards the end, so that threads finish together.
+      const int64_t most = CeilDiv(wave_end - tasks.begin, 2 * team.size() - 1);
+      batches.push_back(FirstBatchOf({tasks.begin, tasks.begin + most}));
+    }
+    team.ForEach({0, std::ssize(batches)}, [&](int64_t i) {
+      const auto [patches, kv_head] = batches[i];
+      Block all = patches_[patches.end - 1];
+      all.queries.begin = patches_[patches.begin].queries.begin;
+      kernel(TileOf(all, kv_head));
     });
-    tiles.begin = wave.end;
   }
+}
+
+Tiling::Batch Tiling::FirstBatchOf(Range tasks) const {
+  const int64_t kv_heads = kv_heads_.size();
+  const Range stack = *std::ranges::upper_bound(stacks_, tasks.begin / kv_heads, {}, &Range::end);
+  const int64_t index = tasks.begin - stack.begin * kv_heads;
+  const int64_t first = stack.begin + index % stack.size();
+  return {Intersect(stack, {first, first + tasks.size()}), kv_heads_.begin + index / stack.size()};
 }
 
 Tile Tiling::TileOf(const Block& patch, int64_t kv_head) const {

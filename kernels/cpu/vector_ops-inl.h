@@ -96,42 +96,70 @@ HWY_INLINE void ForEachVector(int64_t size, Visitor visit) {
   if (i < size) visit(i, size - i);
 }
 
-// The polynomial with these coefficients, from the fifth power down, and a constant of 1.
-HWY_INLINE Vector Quintic(Vector x, const float (&terms)[5]) {
-  Vector sum = hn::Set(kFloats, terms[0]);
-  HWY_UNROLL(4)
-  for (int i = 1; i < 5; ++i) sum = hn::MulAdd(sum, x, hn::Set(kFloats, terms[i]));
-  return hn::MulAdd(sum, x, hn::Set(kFloats, 1.0f));
+// Calls visit(i) for each i below kCount, without a loop, so that arrays can stay in registers.
+template <int kCount, typename Visitor>
+HWY_INLINE HWY_FLATTEN void Unrolled(Visitor visit) {
+  HWY_UNROLL(24)
+  for (int i = 0; i < kCount; ++i) visit(i);
 }
 
-// exp(unit * x) for x <= 0 < unit, or with AVX-512 for any x, within 3e-7 relative but for the
-// rounding of the exponent. It is exactly 1 at 0, and exactly 0 below exp(-80), which takes care of
-// -inf and keeps slow subnormal numbers out of the sums. NaN stays NaN.
-HWY_INLINE Vector QuickExp(Vector x, float unit = 1) {
+// Replaces each x by `factor` times the polynomial with these coefficients, from the fifth power
+// down.
+template <int kCount>
+HWY_INLINE void Quintic(Vector (&x)[kCount], const float (&terms)[6], float factor = 1) {
+  Vector sums[kCount];
+  Unrolled<kCount>([&](int i) HWY_ATTR { sums[i] = hn::Set(kFloats, factor * terms[0]); });
+  Unrolled<5>([&](int step) HWY_ATTR {
+    const Vector term = hn::Set(kFloats, factor * terms[step + 1]);
+    Unrolled<kCount>([&](int i) HWY_ATTR { sums[i] = hn::MulAdd(sums[i], x[i], term); });
+  });
+  Unrolled<kCount>([&](int i) HWY_ATTR { x[i] = sums[i]; });
+}
+
+// Replaces each x by exp(unit * x), for x <= 0 < unit, or with AVX-512 for any x, within 3e-7
+// relative but for the rounding of the exponent. It is exactly 1 at 0, and exactly 0 from about
+// exp(-80) down, which takes care of -inf and keeps slow subnormal numbers out of the sums. NaN
+// stays NaN.
+template <int kCount>
+HWY_INLINE void QuickExp(Vector (&x)[kCount], float unit) {
   const Vector to_base2 = hn::Set(kFloats, unit * std::numbers::log2e_v<float>);
   const Vector least = hn::Set(kFloats, -80.0f / unit);
 #if HWY_TARGET <= HWY_AVX3
   // At a head size of 64, each instruction here is nearly a hundredth of the kernel's time.
-  const Vector exponent = hn::Mul(x, to_base2);
-  const Vector fraction{_mm512_reduce_ps(exponent.raw, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC)};
-  // A minimax fit of 2^f on [0, 1].
-  const Vector mantissa = Quintic(
-      fraction, {1.87931862e-3f, 8.99099465e-3f, 5.58186769e-2f, 2.40159273e-1f, 6.93151712e-1f});
-  return {_mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x.raw, least.raw, _CMP_NLT_UQ), mantissa.raw,
-                                 exponent.raw)};
+  Unrolled<kCount>([&](int i) HWY_ATTR {
+    const Vector exponent = hn::Mul(x[i], to_base2);
+    Vector y[] = {{_mm512_reduce_ps(exponent.raw, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC)}};
+    // A minimax fit of 2^f on [0, 1].
+    Quintic(y, {1.87931862e-3f, 8.99099465e-3f, 5.58186769e-2f, 2.40159273e-1f, 6.93151712e-1f, 1});
+    x[i].raw = _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x[i].raw, least.raw, _CMP_NLT_UQ),
+                                      y[0].raw, exponent.raw);
+  });
 #else
-  // Adding 1.5 * 2^23 rounds to an integer n and leaves n + 127, the exponent of 2^n, in the low
-  // bits.
-  const Vector magic = hn::Set(kFloats, 12582912.0f + 127);
-  const Vector shifted = hn::MulAdd(x, to_base2, magic);
-  const Vector fraction = hn::MulAdd(x, to_base2, hn::Sub(magic, shifted));
-  const Vector power =
-      hn::BitCast(kFloats, hn::ShiftLeft<23>(hn::BitCast(hn::RebindToSigned<Floats>(), shifted)));
+  // The chain of steps is long, so the vectors take each step together. Only x86's Max keeps a NaN.
+  Unrolled<kCount>([&](int i) HWY_ATTR {
+    x[i] = HWY_ARCH_X86 ? hn::Max(least, x[i]) : hn::IfThenElse(hn::Lt(x[i], least), least, x[i]);
+  });
+  // Adding 1.5 * 2^23 rounds to an integer n and leaves n + 115 in the low bits. As a float's
+  // exponent that makes 2^(n - 12), or 0 for the least.
+  const Vector magic = hn::Set(kFloats, 12582912.0f + 115);
+  Vector shifted[kCount];
+  Unrolled<kCount>([&](int i) HWY_ATTR { shifted[i] = hn::MulAdd(x[i], to_base2, magic); });
+  Unrolled<kCount>([&](int i)
+                       HWY_ATTR { x[i] = hn::MulAdd(x[i], to_base2, hn::Sub(magic, shifted[i])); });
   // A minimax fit of 2^f on [-0.5, 0.5].
-  const Vector mantissa = Quintic(
-      fraction, {1.32647273e-3f, 9.67151299e-3f, 5.55073358e-2f, 2.40222424e-1f, 6.93147004e-1f});
-  return hn::IfThenZeroElse(hn::Lt(x, least), hn::Mul(mantissa, power));
+  Quintic(x, {1.32647273e-3f, 9.67151299e-3f, 5.55073358e-2f, 2.40222424e-1f, 6.93147004e-1f, 1},
+          0x1p12f);
+  Unrolled<kCount>([&](int i) HWY_ATTR {
+    const auto bits = hn::BitCast(hn::RebindToSigned<Floats>(), shifted[i]);
+    x[i] = hn::Mul(x[i], hn::BitCast(kFloats, hn::ShiftLeft<23>(bits)));
+  });
 #endif
+}
+
+HWY_INLINE Vector QuickExp(Vector x, float unit = 1) {
+  Vector one[] = {x};
+  QuickExp(one, unit);
+  return one[0];
 }
 
 HWY_INLINE Vector Softcap(Vector score, float softcap) {
