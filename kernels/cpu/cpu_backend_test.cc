@@ -82,6 +82,22 @@ TEST_P(KernelTest, DecodeStepsOfRandomContexts) {
   }
 }
 
+// AVX2 reads such values in another way.
+TEST_P(KernelTest, DecodeStepsOfTokensOfFourKiB) {
+  for (const auto& [head_dim, value_dim] : {std::pair{128, 128}, {192, 64}, {37, 219}, {250, 6}}) {
+    for (const int64_t group : {1, 3, 5}) {
+      const Case c = MakeCase({.queries = 1,
+                               .keys = 77,
+                               .heads = 8 * group,
+                               .kv_heads = 8,
+                               .head_dim = head_dim,
+                               .value_dim = value_dim,
+                               .dtype = DType::kBFloat16});
+      EXPECT_EQ(Oracle(c).Judge(Attend(c)), "") << c.ToString();
+    }
+  }
+}
+
 TEST_P(KernelTest, HeadSizesAtEveryEdge) {
   for (const int64_t dim : {1, 2, 5, 7, 15, 16, 33, 63, 64, 65, 128, 255, 575, 576}) {
     for (const DType dtype : kTypes) {

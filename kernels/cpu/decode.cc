@@ -68,7 +68,8 @@ HWY_INLINE Vector SumEach(const Vector* vectors) {
   }
 }
 
-template <typename T>
+// With kGathers, a block's values are copied side by side while their keys are multiplied.
+template <typename T, bool kGathers>
 class Decoder {
  public:
   explicit Decoder(std::span<const Tile> tiles)
@@ -80,8 +81,10 @@ class Decoder {
     int64_t count = 0;
     for (const Tile& tile : tiles) count += tile.tokens * tile.heads;
     thread_local hwy::AlignedVector<float> scratch;
-    scratch.assign(count * (head_pitch_ + value_pitch_), 0);
-    float* memory = scratch.data();
+    const int64_t gathered = kGathers ? kBlockKeys * value_pitch_ / kPacking : 0;
+    scratch.assign(gathered + count * (head_pitch_ + value_pitch_), 0);
+    gathered_ = scratch.data();
+    float* memory = gathered_ + gathered;
     for (const Tile& tile : tiles) {
       for (int64_t token = 0; token < tile.tokens; ++token) {
         for (int64_t head = 0; head < tile.heads; head += kMostRows) {
@@ -95,19 +98,22 @@ class Decoder {
     }
   }
 
-  void Run() {
+  void Run(const std::byte* later_keys) {
     const int64_t key_bytes = kv_heads_ * (shape_.head_dim + shape_.value_dim) * int64_t{sizeof(T)};
     const bool is_dense = key_bytes == shape_.key_stride;
     for (int64_t first = 0; first < shape_.keys; first += kBlockKeys) {
-      const Range next = Intersect({0, shape_.keys}, {first + kBlockKeys, first + 2 * kBlockKeys});
+      const int64_t left = shape_.keys - first - kBlockKeys;
+      const std::byte* next =
+          left > 0 ? shape_.key_values + (first + kBlockKeys) * key_bytes : later_keys;
+      const int64_t next_keys = left > 0 ? std::min(left, kBlockKeys) : kBlockKeys;
+      stream_bytes_ = is_dense && next != nullptr ? next_keys * key_bytes / kStreams : 0;
       for (int64_t i = 0; i < std::ssize(all_); ++i) {
         Rows& rows = all_[i];
         const Range keys = Intersect(rows.keys, {first, first + kBlockKeys});
         if (keys.empty()) continue;
-        stream_bytes_ = next.size() * key_bytes / kStreams;
         const Range ahead = Range{0, stream_bytes_}.Part(i, std::ssize(all_));
-        ahead_ = shape_.key_values + next.begin * key_bytes + ahead.begin;
-        ahead_end_ = is_dense ? ahead_ + ahead.size() : ahead_;
+        ahead_ = next + ahead.begin;
+        ahead_end_ = next + ahead.end;
         if (rows.count == 4) Attend<4>(rows, keys);
         if (rows.count == 3) Attend<3>(rows, keys);
         if (rows.count == 2) Attend<2>(rows, keys);
@@ -157,9 +163,14 @@ class Decoder {
       hn::StoreInterleaved2(hn::Load(kFloats, at), hn::Load(kFloats, at + kLanes), kFloats, at);
   }
 
-  // `count` is rows.count, which a caller may know as a constant.
-  static HWY_INLINE float* QueryAt(const Rows& rows, int64_t count, int64_t r, int64_t d) {
-    return rows.queries + d * count + r * kPacked;
+  // The packed vector from element `d` on, of the value of the block's key `j`.
+  static HWY_INLINE float* GatheredAt(float* gathered, int64_t j, int64_t d) {
+    return gathered + d * (kBlockKeys / kPacking) + j * kLanes;
+  }
+
+  // Among the queries of `count` rows.
+  static HWY_INLINE float* QueryAt(float* queries, int64_t count, int64_t r, int64_t d) {
+    return queries + d * count + r * kPacked;
   }
 
   void Load(Rows& rows) const {
@@ -171,7 +182,7 @@ class Decoder {
       ForEachVector<kPacking>(shape_.head_dim, [&](int64_t d, int64_t count) HWY_ATTR {
         for (int part = 0; part < kOperands; ++part)
           hn::Store(Operand(LoadPacked(query + d, count), part), kFloats,
-                    QueryAt(rows, rows.count, r, d) + part * kLanes);
+                    QueryAt(rows.queries, rows.count, r, d) + part * kLanes);
       });
     }
   }
@@ -200,7 +211,7 @@ class Decoder {
     for (int64_t j = 0; j < keys.size(); j += kLanes) {
       Vector products[kRows][kLanes];
       for (int64_t c = 0; c < kLanes; c += kColumns)
-        Multiply<kRows>(rows, keys.begin + j + c, keys.end, c, products, ahead);
+        Multiply<kRows>(rows, keys, j + c, products, ahead);
       for (int r = 0; r < kRows; ++r) {
         Prefetch(ahead, kPrefetchOfRow);
         hn::Store(Adjust(rows, r, keys.begin + j, keys.end, SumEach(products[r])), kFloats,
@@ -221,42 +232,51 @@ class Decoder {
                                   std::min(kPacked, shape_.value_dim - d), ahead);
   }
 
-  // products[r][column + c] sums to the score of row r and key first + c. Past `end`, the last key
-  // stands in.
+  // products[r][(j + c) % kLanes] sums to the score of row r and key j + c of `block`. Past its
+  // end, the last key stands in.
   template <int kRows>
-  HWY_INLINE void Multiply(const Rows& rows, int64_t first, int64_t end, int64_t column,
-                           Vector (&products)[kRows][kLanes], const std::byte*& ahead) const {
+  HWY_INLINE HWY_FLATTEN void Multiply(const Rows& rows, Range block, int64_t j,
+                                       Vector (&products)[kRows][kLanes],
+                                       const std::byte*& ahead) const {
+    const int64_t head_dim = shape_.head_dim, value_dim = shape_.value_dim, stride = stride_;
+    float *queries = rows.queries, *gathered = gathered_;
     const T* keys[kColumns];
     Vector sums[kRows][kColumns];
-    HWY_UNROLL(4)
-    for (int c = 0; c < kColumns; ++c) {
-      keys[c] = KeyAt(rows, std::min(first + c, end - 1));
-      HWY_UNROLL(4)
-      for (int r = 0; r < kRows; ++r) sums[r][c] = hn::Zero(kFloats);
-    }
-    const auto step = [&](int64_t d, int64_t count) __attribute__((always_inline)) HWY_ATTR {
-      Prefetch(ahead, kPrefetchOfProducts);
-      HWY_UNROLL(2)
-      for (int part = 0; part < kOperands; ++part) {
-        HWY_UNROLL(4)
-        for (int c = 0; c < kColumns; ++c) {
-          const Vector key = Operand(LoadPacked(keys[c] + d, count), part);
-          if (part == 0) __builtin_prefetch(keys[c] + d + kKeysAhead * stride_);
-          HWY_UNROLL(4)
-          for (int r = 0; r < kRows; ++r) {
-            const Vector query = hn::Load(kFloats, QueryAt(rows, kRows, r, d) + part * kLanes);
-            sums[r][c] = kHasPairs ? MulAddPairs(query, key, sums[r][c])
-                                   : hn::MulAdd(query, key, sums[r][c]);
-          }
-        }
-      }
+    Unrolled<kColumns>([&](int c) HWY_ATTR {
+      keys[c] = KeyAt(rows, std::min(block.begin + j + c, block.end - 1));
+      Unrolled<kRows>([&](int r) HWY_ATTR { sums[r][c] = hn::Zero(kFloats); });
+    });
+    const auto gather = [&](int64_t d, int64_t count) HWY_ATTR {
+      Unrolled<kColumns>([&](int c) HWY_ATTR {
+        hn::Store(LoadPacked(keys[c] + head_dim + d, count), kFloats,
+                  GatheredAt(gathered, j + c, d));
+      });
     };
-    ForEachVector<kPacking>(shape_.head_dim, step);
-    HWY_UNROLL(4)
-    for (int r = 0; r < kRows; ++r) {
-      HWY_UNROLL(4)
-      for (int c = 0; c < kColumns; ++c) products[r][column + c] = sums[r][c];
-    }
+    ForEachVector<kPacking>(head_dim, [&](int64_t d, int64_t count) HWY_ATTR {
+      Prefetch(ahead, kPrefetchOfProducts);
+      Vector packed[kColumns];
+      Unrolled<kColumns>([&](int c) HWY_ATTR {
+        packed[c] = LoadPacked(keys[c] + d, count);
+        // At twice the pace, this covers the value too.
+        __builtin_prefetch(keys[c] + kKeysAhead * stride + (kGathers ? 2 * d : d));
+      });
+      Unrolled<kOperands * kRows>([&](int i) HWY_ATTR {
+        const int part = i / kRows, r = i % kRows;
+        const Vector query = hn::Load(kFloats, QueryAt(queries, kRows, r, d) + part * kLanes);
+        Unrolled<kColumns>([&](int c) HWY_ATTR {
+          const Vector key = Operand(packed[c], part);
+          sums[r][c] =
+              kHasPairs ? MulAddPairs(query, key, sums[r][c]) : hn::MulAdd(query, key, sums[r][c]);
+        });
+      });
+      if (kGathers && count == kPacked && d + kPacked <= value_dim) gather(d, kPacked);
+    });
+    for (int64_t d = std::min(head_dim, value_dim) & -kPacked; kGathers && d < value_dim;
+         d += kPacked)
+      gather(d, std::min(kPacked, value_dim - d));
+    Unrolled<kRows * kColumns>([&](int i) HWY_ATTR {
+      products[i / kColumns][(j & (kLanes - 1)) + i % kColumns] = sums[i / kColumns][i % kColumns];
+    });
   }
 
   // The scale, softcap and ALiBi, for the keys from `first` on. Those from `end` on are hidden.
@@ -311,12 +331,15 @@ class Decoder {
     const T* values = KeyAt(rows, keys.begin) + shape_.head_dim + d;
     for (int64_t j = 0; j < keys.size(); ++j, values += stride) {
       Prefetch(ahead, kVectors * kLanes);
-      for (int i = 0; i < kVectors * kLanes; i += 64 / sizeof(T))
+      for (int i = 0; !kGathers && i < kVectors * kLanes; i += 64 / sizeof(T))
         __builtin_prefetch(values + kKeysAhead * stride + i);
       HWY_UNROLL(4)
       for (int v = 0; v < kVectors; ++v) {
+        const int64_t offset = v / kPacking * kPacked;
         const Vector value =
-            Widen(LoadPacked(values + v / kPacking * kPacked, count), v % kPacking);
+            Widen(kGathers ? hn::Load(kFloats, GatheredAt(gathered_, j, d + offset))
+                           : LoadPacked(values + offset, count),
+                  v % kPacking);
         HWY_UNROLL(4)
         for (int r = 0; r < kRows; ++r)
           sums[r][v] = hn::MulAdd(hn::Set(kFloats, weights[r][j]), value, sums[r][v]);
@@ -333,6 +356,7 @@ class Decoder {
   const Tile& shape_;  // What the tiles have in common.
   const int64_t kv_heads_, stride_, head_pitch_, value_pitch_;
   std::vector<Rows> all_;
+  float* gathered_;
   // What to prefetch during an Attend, in the first stream, and how far on the next one is.
   const std::byte *ahead_ = nullptr, *ahead_end_ = nullptr;
   int64_t stream_bytes_ = 0;
@@ -340,8 +364,15 @@ class Decoder {
 
 }  // namespace
 
-void DecodeTiles(std::span<const Tile> tiles) {
-  WithElement(tiles.front().dtype, [&]<typename T>(T*) HWY_ATTR { Decoder<T>(tiles).Run(); });
+void DecodeTiles(std::span<const Tile> tiles, const std::byte* later_keys) {
+  WithElement(tiles.front().dtype, [&]<typename T>(T*) HWY_ATTR {
+    // Here a pass over a block's values reads half a cache line of each. Lines that are a multiple
+    // of 4 KiB apart share a set of L1, which cannot keep them all for the next pass.
+    if constexpr (HWY_TARGET == HWY_AVX2 && std::is_same_v<T, hwy::bfloat16_t>) {
+      if (tiles.front().key_stride % 4096 == 0) return Decoder<T, true>(tiles).Run(later_keys);
+    }
+    Decoder<T, false>(tiles).Run(later_keys);
+  });
 }
 
 }  // namespace ringfold::cpu::HWY_NAMESPACE
@@ -352,7 +383,9 @@ namespace ringfold::cpu {
 
 HWY_EXPORT(DecodeTiles);
 
-void DecodeTiles(std::span<const Tile> tiles) { HWY_DYNAMIC_DISPATCH(DecodeTiles)(tiles); }
+void DecodeTiles(std::span<const Tile> tiles, const std::byte* later_keys) {
+  HWY_DYNAMIC_DISPATCH(DecodeTiles)(tiles, later_keys);
+}
 
 }  // namespace ringfold::cpu
 #endif

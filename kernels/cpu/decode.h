@@ -16,8 +16,9 @@ inline bool SuitsDecoding(const Tile& tile) {
 }
 
 // Does what AttendTile would for each, in one pass over the keys. They must differ only in their
-// heads: each has the KV head after the one before.
-void DecodeTiles(std::span<const Tile> tiles);
+// heads: each has the KV head after the one before. `later_keys` is null, or what the thread will
+// probably read next, which is only prefetched.
+void DecodeTiles(std::span<const Tile> tiles, const std::byte* later_keys);
 
 }  // namespace ringfold::cpu
 

@@ -121,8 +121,10 @@ class VectorBackward : Derivatives<VectorKernel> {
       step = (left == 4 ? 2 : std::min<int64_t>(left, 3)) * kLanes;
       WithVectors<kPanelVectors>(step, [&](auto vectors) HWY_ATTR {
         Multiply<vectors, Product::kPlain>(
-            Rows(panel) + d, weights, to + d, count, panel.rows.size(), strides, [](const float*) {},
-            [](Vector sum, int, const float* at) HWY_ATTR { return hn::Add(hn::Load(kFloats, at), sum); });
+            Rows(panel) + d, weights, to + d, count, panel.rows.size(), strides,
+            [](const float*) {},
+            [](Vector sum, int, const float* at)
+                HWY_ATTR { return hn::Add(hn::Load(kFloats, at), sum); });
       });
     }
   }

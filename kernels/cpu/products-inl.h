@@ -53,8 +53,8 @@ HWY_INLINE Vector MultiplyAdd(Vector row, Vector scalar, Vector sum) {
 }
 
 // The micro-kernel. For `columns` columns and the rest of their last group, it replaces each vector
-// v, at `at`, by finish(the sum over i < depth of panel[i][v] * scalars[i][column], v, at). It calls
-// begin(at) for each group. Neither `columns` nor `depth` may be 0.
+// v, at `at`, by finish(the sum over i < depth of panel[i][v] * scalars[i][column], v, at). It
+// calls begin(at) for each group. Neither `columns` nor `depth` may be 0.
 template <int kVectors, Product kProduct, typename Begin, typename Finish>
 HWY_INLINE HWY_FLATTEN void Multiply(const float* HWY_RESTRICT panel,
                                      const float* HWY_RESTRICT scalars, float* HWY_RESTRICT to,
@@ -77,8 +77,9 @@ HWY_INLINE HWY_FLATTEN void Multiply(const float* HWY_RESTRICT panel,
   const auto at = [&](int c, int v) { return to + c * strides.sum_step + v * kLanes; };
   const auto store = [&](int c, int v) HWY_ATTR { hn::Store(sums[c][v], kFloats, at(c, v)); };
   const auto start = [&](int c, int v, Vector row, Vector scalar) HWY_ATTR {
-    sums[c][v] = kProduct == Product::kPlain ? hn::Mul(row, scalar)
-                                             : MultiplyAdd<kProduct>(row, scalar, hn::Zero(kFloats));
+    sums[c][v] = kProduct == Product::kPlain
+                     ? hn::Mul(row, scalar)
+                     : MultiplyAdd<kProduct>(row, scalar, hn::Zero(kFloats));
   };
 
   for_each_product(0, start);
@@ -185,7 +186,8 @@ class VectorKernel : protected PanelKernel {
     const auto begin = [&](const float*) HWY_ATTR { PrefetchNextBlock(); };
     const auto end = [&](Vector sum, int v, const float*) HWY_ATTR { return finish(sum, v); };
     if (kCanMultiplyPairs && has_pairs_) {
-      Multiply<kVectors, Product::kPairs>(rows, keys, to, count, DepthOf(size), strides, begin, end);
+      Multiply<kVectors, Product::kPairs>(rows, keys, to, count, DepthOf(size), strides, begin,
+                                          end);
     } else {
       Multiply<kVectors, Product::kPlain>(rows, keys, to, count, size, strides, begin, end);
     }

@@ -132,7 +132,14 @@ void Tiling::RunSplits(Range splits, Team& team) const {
     const auto partial_of = [&](int64_t i) {
       return splits_[i].wave == 0 ? nullptr : &partials[(i - first) * floats];
     };
-    team.ForEach(some, [&](int64_t i) { RunSplit(splits_[i], partial_of(i)); });
+    team.ForEach(some, [&](int64_t i) {
+      // Splits take equally long, so the threads tend to keep their turns.
+      const int64_t later = i + team.size();
+      RunSplit(splits_[i], partial_of(i),
+               later < splits.end
+                   ? at_.Row(attend_.key_values, splits_[later].keys.begin, kv_heads_.begin)
+                   : nullptr);
+    });
     for (int64_t i = some.begin; i < some.end; ++i) {
       if (const float* partial = partial_of(i)) MergeSplit(splits_[i], partial);
     }
@@ -140,7 +147,7 @@ void Tiling::RunSplits(Range splits, Team& team) const {
 }
 
 // A partial result is its lse and then its out, with only this step's heads.
-void Tiling::RunSplit(const Block& split, float* partial) const {
+void Tiling::RunSplit(const Block& split, float* partial, const std::byte* later_keys) const {
   const int64_t rows = split.queries.size() * heads_.size();
   if (partial != nullptr) std::fill_n(partial, rows, kMinusInfinity);
   std::vector<Tile> tiles;
@@ -152,7 +159,7 @@ void Tiling::RunSplit(const Block& split, float* partial) const {
     tile.out = partial + rows + (tile.first_head - heads_.begin) * problem_.value_dim;
     tile.state_heads = heads_.size();
   }
-  if (std::ranges::all_of(tiles, SuitsDecoding)) return DecodeTiles(tiles);
+  if (std::ranges::all_of(tiles, SuitsDecoding)) return DecodeTiles(tiles, later_keys);
   for (const Tile& tile : tiles) AttendTile(tile);
 }
 

@@ -34,7 +34,7 @@ class Tiling {
   // Tasks are counted with the splits first.
   int64_t FirstTaskOf(int64_t portion, int64_t portions) const;
   void RunSplits(Range splits, Team& team) const;
-  void RunSplit(const Block& split, float* partial) const;
+  void RunSplit(const Block& split, float* partial, const std::byte* later_keys) const;
   void MergeSplit(const Block& split, const float* partial) const;
   void RunTiles(Range tasks, Team& team) const;
   // The first of the tasks, and as many more of its stack and head as there are.
