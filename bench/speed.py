@@ -46,7 +46,7 @@ def pytorch(folder: Path) -> None:
         with ring_attention(given) as ranks:
             their_last_row = ranks()
             times = in_turns(
-                11,
+                21,
                 lambda: run_json("attend", given, "-o", result, *flags),
                 lambda: sdpa(q, k, v),
                 ranks,

@@ -3,6 +3,7 @@
 #include "kernels/cpu/attention.h"
 
 #include <optional>
+#include <span>
 
 #include "kernels/cpu/amx.h"
 
@@ -19,6 +20,10 @@
 HWY_BEFORE_NAMESPACE();
 namespace ringfold::cpu::HWY_NAMESPACE {
 namespace {
+
+// Where AVX2 is the best set, L2 seldom holds even one tile's rows. Zen 3 reads them from L3 at no
+// loss, and gains two hundredths from loading keys less often.
+constexpr int64_t kMostStackedTiles = HWY_TARGET == HWY_AVX2 ? 4 : 1;
 
 class VectorForward : OnlineSoftmax<VectorKernel> {
  public:
@@ -59,6 +64,13 @@ class VectorForward : OnlineSoftmax<VectorKernel> {
 
   float* Queries(const Panel& panel) const { return Out(panel) + value_pitch_ * panel.width; }
 
+  // Stacked tiles do not fit in L2, so the next panel's queries are worth prefetching.
+  std::span<const float> QueriesAfter(const Panel& panel) const {
+    if (kMostStackedTiles == 1 || panel.rows.end == rows_) return {};
+    const Panel next = PanelAt(panel.rows.end / kPanelRows);
+    return {Queries(next), static_cast<size_t>(head_pitch_ * next.width)};
+  }
+
   bool ValuesAreFinite() {
     if (!values_are_finite_) {
       auto bad = hn::MaskFalse(kFloats);
@@ -83,7 +95,7 @@ class VectorForward : OnlineSoftmax<VectorKernel> {
       tops = FindTops<kVectors>(panel, keys.size());
 
     HWY_ALIGN float decay[kVectors * kLanes];
-    Weigh<kVectors>(panel, keys, tops, decay);
+    Weigh<kVectors>(panel, keys, tops, decay, QueriesAfter(panel));
     // A hidden key has weight 0, but 0 times NaN is NaN.
     const auto accumulate = hides && !ValuesAreFinite()
                                 ? &VectorForward::Accumulate<kVectors, Product::kSkipZeros>
@@ -106,9 +118,7 @@ void AttendTile(const Tile& tile) {
 
 bool UsesAmx() { return HWY_TARGET == HWY_AVX3_SPR && HasAmx(); }
 
-// Where AVX2 is the best set, L2 seldom holds even one tile's rows. Zen 3 reads them from L3 at no
-// loss, and gains two hundredths from loading keys less often.
-int64_t MostStackedTiles() { return HWY_TARGET == HWY_AVX2 ? 4 : 1; }
+int64_t MostStackedTiles() { return kMostStackedTiles; }
 
 const char* InstructionSet() { return UsesAmx() ? "AMX" : hwy::TargetName(HWY_TARGET); }
 
