@@ -21,10 +21,6 @@ HWY_BEFORE_NAMESPACE();
 namespace ringfold::cpu::HWY_NAMESPACE {
 namespace {
 
-// Where AVX2 is the best set, L2 seldom holds even one tile's rows. Zen 3 reads them from L3 at no
-// loss, and gains two hundredths from loading keys less often.
-constexpr int64_t kMostStackedTiles = HWY_TARGET == HWY_AVX2 ? 4 : 1;
-
 class VectorForward : OnlineSoftmax<VectorKernel> {
  public:
   explicit VectorForward(const Tile& tile)
@@ -64,9 +60,8 @@ class VectorForward : OnlineSoftmax<VectorKernel> {
 
   float* Queries(const Panel& panel) const { return Out(panel) + value_pitch_ * panel.width; }
 
-  // Stacked tiles do not fit in L2, so the next panel's queries are worth prefetching.
   std::span<const float> QueriesAfter(const Panel& panel) const {
-    if (kMostStackedTiles == 1 || panel.rows.end == rows_) return {};
+    if (panel.rows.end == rows_) return {};
     const Panel next = PanelAt(panel.rows.end / kPanelRows);
     return {Queries(next), static_cast<size_t>(head_pitch_ * next.width)};
   }

@@ -43,6 +43,9 @@ inline constexpr int64_t kMostBlockKeys = 256;
 // How many of a block's last panels prefetch the next. On Zen 4, lines that come earlier have left
 // L2 again by the time they are wanted.
 inline constexpr int64_t kPrefetchingPanels = HWY_TARGET == HWY_AVX3_ZEN4 ? 2 : INT32_MAX;
+// Where AVX2 is the best set, L2 seldom holds even one tile's rows. Zen 3 reads them from L3 at no
+// loss, and gains two hundredths from loading keys less often.
+inline constexpr int64_t kMostStackedTiles = HWY_TARGET == HWY_AVX2 ? 4 : 1;
 inline constexpr int64_t kLineFloats = 16, kLineBytes = 64;
 
 inline int64_t Pitch(int64_t size) { return RoundUp(size, kLineFloats); }

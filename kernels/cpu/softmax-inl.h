@@ -86,8 +86,8 @@ class OnlineSoftmax : protected Kernel {
   }
 
   // Replaces the scores by their weights under the new tops, after dropout, and gives the factor by
-  // which earlier weights shrink. This needs little of the caches, so it prefetches `later`, a line
-  // with each key.
+  // which earlier weights shrink. This needs little of the caches, so where tiles are stacked it
+  // prefetches `later`, a line with each key.
   template <int kVectors>
   HWY_NOINLINE void Weigh(const Panel& panel, Range keys, const Tops<kVectors>& tops,
                           float* HWY_RESTRICT decay, std::span<const float> later = {}) {
@@ -105,7 +105,8 @@ class OnlineSoftmax : protected Kernel {
       sum[v] = hn::Zero(kFloats);
     }
     for (int64_t j = 0; j < keys.size(); ++j, scores += kVectors * kLanes) {
-      if (j * kLineFloats < std::ssize(later)) __builtin_prefetch(&later[j * kLineFloats], 0, 2);
+      if (kMostStackedTiles > 1 && j * kLineFloats < std::ssize(later))
+        __builtin_prefetch(&later[j * kLineFloats], 0, 2);
       Vector weights[kVectors];
       HWY_UNROLL(3)
       for (int v = 0; v < kVectors; ++v)
