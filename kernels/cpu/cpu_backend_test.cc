@@ -115,8 +115,9 @@ TEST_P(KernelTest, ManyTilesGiveTheSameBitsOnAnyThreadsAndPortions) {
     return MakeCase({.queries = queries, .keys = keys, .heads = 4, .kv_heads = 2, .head_dim = dim},
                     kCausal);
   };
-  for (const Case& c : {make(230, 25'000), make(2, 25'000), Oracle::MakeBackward(make(230, 4500)),
-                        make(420, 700, 64), Oracle::MakeBackward(make(420, 420, 64))}) {
+  for (const Case& c :
+       {make(230, 25'000), make(900, 9000), make(2, 25'000), Oracle::MakeBackward(make(230, 4500)),
+        make(420, 700, 64), Oracle::MakeBackward(make(420, 420, 64))}) {
     const reference::Outputs plain = Attend(c);
     EXPECT_EQ(Oracle(c).Judge(plain), "");
     for (const auto& [threads, portions] : {std::pair{3, 1}, {1, 7}, {4, 100}}) {

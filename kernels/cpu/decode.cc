@@ -257,7 +257,7 @@ class Decoder {
       Vector packed[kColumns];
       Unrolled<kColumns>([&](int c) HWY_ATTR {
         packed[c] = LoadPacked(keys[c] + d, count);
-        // At twice the pace, this covers the value too.
+        // When gathering, twice the pace covers the value too.
         __builtin_prefetch(keys[c] + kKeysAhead * stride + (kGathers ? 2 * d : d));
       });
       Unrolled<kOperands * kRows>([&](int i) HWY_ATTR {
