@@ -92,7 +92,8 @@ HWY_INLINE HWY_FLATTEN void Multiply(const float* HWY_RESTRICT panel,
       });
     }
     for_each_sum([&](int c, int v) HWY_ATTR { sums[c][v] = finish(sums[c][v], v, at(c, v)); });
-    if ((columns -= kColumns) <= 0) return for_each_sum(store);
+    columns -= kColumns;
+    if (columns <= 0) return for_each_sum(store);
     // A run of stores leaves Zen 3's multipliers idle for 20 cycles. So the stores take turns with
     // the next group's first products.
     scalars += strides.group_step;
