@@ -63,8 +63,11 @@ Tiling::Tiling(const Addresses& addresses, const Attend& attend)
                                                    most_tokens, std::min(most_keys, kBackwardKeys))
                                     : CutIntoPatches(problem_, queries.tokens, keys.tokens,
                                                      most_tokens, most_keys, keys.resident)) {
-    !backward&& patch.queries.size() <= kMostNarrowQueries ? AddSplits(patch)
-                                                           : AddToStack(patch, most_stacked);
+    if (!backward && patch.queries.size() <= kMostNarrowQueries) {
+      AddSplits(patch);
+    } else {
+      AddToStack(patch, most_stacked);
+    }
   }
   // Loading a row or a key costs about as much as a few pairs.
   const auto work_of = [&](const Block& patch) {

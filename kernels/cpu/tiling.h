@@ -29,6 +29,12 @@ class Tiling {
   void Run(Portion portion, Team& team) const;
 
  private:
+  // Tasks of one stack and head, which run as one tile.
+  struct Batch {
+    Range patches;
+    int64_t kv_head;
+  };
+
   void AddSplits(const WaveBlock& patch);
   void AddToStack(const WaveBlock& patch, int64_t most_stacked);
   // Tasks are counted with the splits first.
@@ -38,10 +44,6 @@ class Tiling {
   void MergeSplit(const Block& split, const float* partial) const;
   void RunTiles(Range tasks, Team& team) const;
   // The first of the tasks, and as many more of its stack and head as there are.
-  struct Batch {
-    Range patches;
-    int64_t kv_head;
-  };
   Batch FirstBatchOf(Range tasks) const;
   Tile TileOf(const Block& patch, int64_t kv_head) const;
 
