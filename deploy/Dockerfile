@@ -7,8 +7,14 @@ ARG VARIANT=cpu
 
 FROM debian:12-slim AS cpu
 
-# It has NCCL and cuDNN. The container runtime adds the host's driver.
-FROM nvidia/cuda:13.0.2-cudnn-runtime-ubuntu24.04 AS cuda
+# NVIDIA's CUDA 13.0 images have older versions of both. Those of NCCL can hang.
+FROM python:3.12-slim AS wheels
+RUN pip install --no-deps --target /wheels nvidia-nccl-cu13==2.30.7 nvidia-cudnn-cu13==9.19.0.56
+
+# The container runtime adds the host's driver.
+FROM nvidia/cuda:13.0.2-runtime-ubuntu24.04 AS cuda
+COPY --from=wheels /wheels/nvidia/nccl/lib /wheels/nvidia/cudnn/lib /opt/nvidia/lib/
+ENV LD_LIBRARY_PATH=/opt/nvidia/lib:$LD_LIBRARY_PATH
 
 FROM cuda AS cuda-rdma
 RUN apt-get update \

@@ -94,6 +94,7 @@ absl::StatusOr<Placement> PlaceOnGpus(const DeviceFlags& flags, int workers) {
 absl::StatusOr<TestedDevice> PrepareGpu(const RankFlags& flags) {
   const std::vector<int>& gpus = flags.device.gpus;
   const int index = flags.slot < std::ssize(gpus) ? gpus[flags.slot] : flags.slot;
+  cuda::SetNcclDefaults();
   if (flags.loopback_only) setenv("NCCL_SOCKET_IFNAME", "lo", /*replace=*/0);
   // NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
   if (std::ranges::count(gpus, index) > 1) {
@@ -103,6 +104,7 @@ absl::StatusOr<TestedDevice> PrepareGpu(const RankFlags& flags) {
 
   ASSIGN_OR_RETURN(const cuda::DriverApi driver, cuda::LoadDriver());
   ASSIGN_OR_RETURN(const cuda::NcclApi nccl, cuda::LoadNccl());
+  Log(LogLevel::kInfo, "loaded NCCL", {{"version", cuda::NcclVersion(nccl)}});
   ASSIGN_OR_RETURN(const cuda::Gpu gpu, cuda::Gpu::Open(driver, index));
   ASSIGN_OR_RETURN(const auto unconnected, cuda::CreateNcclTransport(nccl, gpu, {}));
   cuda::BackendOptions options{.image = ringfold_cuda_image};

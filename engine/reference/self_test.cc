@@ -156,28 +156,37 @@ absl::Status CheckLargeBlocks(Backend& backend, Transport& transport, int64_t si
 
 absl::Status CheckExchange(Backend& backend, Transport& transport, int rank, int world) {
   if (world == 1) return absl::OkStatus();
-  // Each rank's queries go to the next as they are, and come out there in the place of its output.
-  constexpr int64_t kTokens = 1024;
-  const auto pattern = [](int of_rank) {
-    return [of_rank](int64_t i) { return static_cast<double>(i + 65536 * (of_rank % 256)); };
+  // Part p of a rank's queries goes to rank p as it is, and comes out there as a part of the
+  // output.
+  constexpr int64_t kPartTokens = 16, kDim = 16, kPart = kPartTokens * kDim;
+  const auto pattern = [](int64_t from, int64_t to, int64_t i) {
+    return static_cast<double>(i % kPart + kPart * (from % 256 + 256 * (to % 256)));
   };
-  Case c = MakeOutline({.queries = kTokens});
-  c.Add(c.tensors["q"].info, pattern(rank));
+  const Range tokens{0, kPartTokens * world};
+  Case c = MakeOutline({.queries = tokens.size(), .head_dim = kDim});
+  c.Add(c.tensors["q"].info, [&](int64_t i) { return pattern(rank, i / kPart, i); });
   const Problem problem = c.ToProblem();
-  const int previous = (rank + world - 1) % world;
   ScheduleBuilder builder(problem);
-  const BufferId sent = builder.InputQueries(IndexSet({0, kTokens}), {0, 1});
-  const BufferId received = builder.AddBuffer(Content::kOutput, IndexSet({0, kTokens}), {0, 1});
-  builder.Add(
-      Exchange{{{(rank + 1) % world, sent, {0, kTokens}}}, {{previous, received, {0, kTokens}}}});
+  const BufferId sent = builder.InputQueries(IndexSet(tokens), {0, 1});
+  const BufferId received = builder.AddBuffer(Content::kOutput, IndexSet(tokens), {0, 1});
+  Exchange all_to_all;
+  for (int peer = 0; peer < world; ++peer) {
+    if (peer == rank) continue;
+    all_to_all.sends.push_back({peer, sent, tokens.Part(peer, world)});
+    all_to_all.receives.push_back({peer, received, tokens.Part(peer, world)});
+  }
+  builder.Add(std::move(all_to_all));
   builder.Output({received, builder.AddBuffer(Content::kLse, {}, {})});
   ASSIGN_OR_RETURN(const Outputs outputs,
                    Run({backend, transport}, c, problem, std::move(builder).Build()));
 
-  c.Add(c.tensors["q"].info, pattern(previous));
-  if (outputs.out.data == c.tensors["q"].data) return absl::OkStatus();
-  return absl::InternalError(
-      absl::StrCat("the self-test failed: what came from rank ", previous, " is not what it sent"));
+  for (int64_t i = 0; i < kPart * world; ++i) {
+    if (const int64_t peer = i / kPart; peer != rank && outputs.out[i] != pattern(peer, rank, i)) {
+      return absl::InternalError(
+          absl::StrCat("the self-test failed: what came from rank ", peer, " is not what it sent"));
+    }
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace ringfold::reference

@@ -19,7 +19,8 @@ absl::Status CheckKernels(Backend& backend, Transport& transport, bool weights_a
 // ragged rest.
 absl::Status CheckLargeBlocks(Backend& backend, Transport& transport, int64_t side);
 
-// Passes a known pattern once round the ring. Every rank must call it.
+// Passes a known pattern between every two ranks. That also connects them all, so that no request
+// has to. Every rank must call it.
 absl::Status CheckExchange(Backend& backend, Transport& transport, int rank, int world);
 
 }  // namespace ringfold::reference

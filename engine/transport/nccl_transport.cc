@@ -6,9 +6,11 @@
 #include <cstdlib>
 #include <cstring>
 #include <deque>
+#include <filesystem>
 #include <thread>
 #include <utility>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/synchronization/notification.h"
 #include "absl/time/clock.h"
 #include "engine/base/status.h"
@@ -24,6 +26,26 @@ constexpr int kMostBlocks = 16;
 // would take at this many bytes a second.
 constexpr double kSlowestLink = 200e6;
 constexpr absl::Duration kAbortDeadline = absl::Seconds(20);
+
+struct GroupCall {
+  std::vector<Transport::Message> sends, receives;
+};
+
+// Up to version 2.29.6, NCCL cuts a large group call into several kernels, each of which starts
+// again with the first peer. Two ranks that cut at different places then wait for different
+// messages, for ever. So the i-th call has only the i-th message of each pair.
+std::vector<GroupCall> ToGroupCalls(const GroupCall& all) {
+  std::vector<GroupCall> calls;
+  for (const auto side : {&GroupCall::sends, &GroupCall::receives}) {
+    absl::flat_hash_map<int, size_t> counts;
+    for (const Transport::Message& message : all.*side) {
+      const size_t index = counts[message.peer]++;
+      if (index == calls.size()) calls.emplace_back();
+      (calls[index].*side).push_back(message);
+    }
+  }
+  return calls;
+}
 
 // The communicator is non-blocking, since only such a one can be aborted safely, and that only
 // while no other thread is inside NCCL. So every call returns promptly, and is made under one
@@ -62,6 +84,7 @@ class NcclTransport final : public Transport {
       ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
       config.blocking = 0;
       config.maxCTAs = kMostBlocks;
+      config.cgaClusterSize = 0;  // A cluster would wait for several free multiprocessors at once.
       return api_.ncclCommInitRankConfig(&communicator_, static_cast<int>(addresses.size()), id,
                                          rank, &config);
     });
@@ -75,22 +98,15 @@ class NcclTransport final : public Transport {
         flight->longest_seconds += static_cast<double>(m.bytes.size()) / kSlowestLink;
     }
     stream.Launch([this, flight, handle = static_cast<CudaStream&>(stream).handle(),
-                   sends = std::move(sends), receives = std::move(receives)] {
-      // The transfer is on the stream, and the next event may be recorded, only once this returns.
-      return Complete("to start an exchange", options_.exchange_seconds, [&] {
-        flights_.push_back(flight);
-        ncclResult_t result = api_.ncclGroupStart();
-        if (result != ncclSuccess) return result;
-        const auto note = [&](ncclResult_t next) { result = IsWell(result) ? next : result; };
-        for (const Message& m : sends)
-          note(api_.ncclSend(m.bytes.data(), m.bytes.size(), ncclUint8, m.peer, communicator_,
-                             handle));
-        for (const Message& m : receives)
-          note(api_.ncclRecv(m.bytes.data(), m.bytes.size(), ncclUint8, m.peer, communicator_,
-                             handle));
-        note(api_.ncclGroupEnd());
-        return result;
-      });
+                   calls = ToGroupCalls({std::move(sends), std::move(receives)})] {
+      // A transfer is on the stream, and the next event may be recorded, only once it is complete.
+      for (const GroupCall& call : calls) {
+        RETURN_IF_ERROR(Complete("to start an exchange", options_.exchange_seconds, [&] {
+          if (&call == calls.data()) flights_.push_back(flight);
+          return Start(call, handle);
+        }));
+      }
+      return absl::OkStatus();
     });
     stream.Notify([this, flight](const absl::Status&) {
       const absl::MutexLock lock(mutex_);
@@ -120,8 +136,22 @@ class NcclTransport final : public Transport {
 
   absl::Status Check(ncclResult_t result, std::string_view doing) const {
     if (IsWell(result)) return absl::OkStatus();
-    return absl::UnavailableError(
-        absl::StrCat("NCCL failed ", doing, ": ", api_.ncclGetErrorString(result)));
+    const std::string_view reason = api_.ncclGetLastError(communicator_);
+    return absl::UnavailableError(absl::StrCat("NCCL failed ", doing, ": ",
+                                               api_.ncclGetErrorString(result),
+                                               reason.empty() ? "" : ": ", reason));
+  }
+
+  ncclResult_t Start(const GroupCall& call, CUstream stream) const {
+    ncclResult_t result = api_.ncclGroupStart();
+    if (result != ncclSuccess) return result;
+    const auto note = [&](ncclResult_t next) { result = IsWell(result) ? next : result; };
+    for (const Message& m : call.sends)
+      note(api_.ncclSend(m.bytes.data(), m.bytes.size(), ncclUint8, m.peer, communicator_, stream));
+    for (const Message& m : call.receives)
+      note(api_.ncclRecv(m.bytes.data(), m.bytes.size(), ncclUint8, m.peer, communicator_, stream));
+    note(api_.ncclGroupEnd());
+    return result;
   }
 
   ncclResult_t State() const {
@@ -209,6 +239,19 @@ class NcclTransport final : public Transport {
 }  // namespace
 
 absl::StatusOr<NcclApi> LoadNccl() { return LoadTable<NcclApi>("libnccl.so.2"); }
+
+std::string NcclVersion(const NcclApi& api) {
+  int code = 0;
+  api.ncclGetVersion(&code);
+  return absl::StrCat(code / 10000, ".", code / 100 % 100, ".", code % 100);
+}
+
+void SetNcclDefaults() {
+  setenv("NCCL_NVLS_ENABLE", "0", /*replace=*/0);
+  // NVLink between hosts stops the group from forming where there is no IMEX channel.
+  if (!std::filesystem::exists("/dev/nvidia-caps-imex-channels"))
+    setenv("NCCL_MNNVL_ENABLE", "0", /*replace=*/0);
+}
 
 absl::StatusOr<std::unique_ptr<Transport>> CreateNcclTransport(const NcclApi& api, const Gpu& gpu,
                                                                const NcclOptions& options) {

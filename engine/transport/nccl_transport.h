@@ -5,15 +5,18 @@
 
 #include <nccl.h>
 
+#include <cstdint>
 #include <memory>
+#include <string>
 
 #include "engine/cuda/gpu.h"
 #include "engine/runtime/transport.h"
 
 // clang-format off
 #define RINGFOLD_NCCL_FUNCTIONS(F) \
-  F(ncclGetErrorString) F(ncclGetUniqueId) F(ncclCommInitRankConfig) F(ncclCommGetAsyncError) \
-  F(ncclCommAbort) F(ncclGroupStart) F(ncclGroupEnd) F(ncclSend) F(ncclRecv)
+  F(ncclGetVersion) F(ncclGetErrorString) F(ncclGetLastError) F(ncclGetUniqueId) \
+  F(ncclCommInitRankConfig) F(ncclCommGetAsyncError) F(ncclCommAbort) \
+  F(ncclGroupStart) F(ncclGroupEnd) F(ncclSend) F(ncclRecv)
 // clang-format on
 
 namespace ringfold::cuda {
@@ -23,6 +26,15 @@ struct NcclApi {
 };
 
 absl::StatusOr<NcclApi> LoadNccl();
+// For example "2.30.7".
+std::string NcclVersion(const NcclApi& api);
+
+// Switches off, unless the user has set them, the features that sends and receives never use and
+// whose set-up can fail. Call it before any thread is started.
+void SetNcclDefaults();
+
+// What NCCL takes of a GPU's memory while a group forms. It is about 1.3 GiB with 8 ranks.
+inline constexpr int64_t kNcclBytes = int64_t{3} << 29;
 
 struct NcclOptions {
   // Whether this rank makes the communicator's id, which is its address. One rank must.

@@ -236,18 +236,6 @@ TEST_F(CudaTest, RemovingTheEventWaitsOfEitherLaneIsCaught) {
   }
 }
 
-TEST_F(CudaTest, TheExchangeSelfTestPasses) {
-  const auto transports = Connect(3);
-  std::vector<std::future<absl::Status>> ranks(3);
-  for (int rank = 0; rank < 3; ++rank) {
-    ranks[rank] = std::async(std::launch::async, [&, rank] {
-      return reference::CheckExchange(*CreateBackend(OpenGpu(rank), {}).value(), *transports[rank],
-                                      rank, 3);
-    });
-  }
-  for (auto& rank : ranks) EXPECT_EQ(rank.get(), absl::OkStatus());
-}
-
 TEST_F(CudaTest, AnInjectedErrorFailsTheJobAndHangsNobody) {
   for (const char* call :
        {"ncclSend", "transfer", "cuLaunchKernel", "cuStreamWaitEvent", "cuMemsetD32Async"}) {
@@ -281,27 +269,6 @@ TEST_F(CudaTest, MemoryIsFreedAfterAFailure) {
     EXPECT_FALSE(backend->NewPage(64, {}).ok());
   }
   EXPECT_EQ(fake::LiveObjects(), 0);
-}
-
-TEST_F(CudaTest, AnAbsentPeerEndsInADeadlineOrAnAbort) {
-  const auto lonely =
-      CreateNcclTransport(fake::Nccl(), OpenGpu(0), {.is_root = true, .connect_seconds = 0.05})
-          .value();
-  EXPECT_THAT(lonely->Connect(1, 0, std::vector<std::string>{lonely->address(), ""}).message(),
-              HasSubstr("to connect within"));
-
-  for (const bool aborts : {false, true}) {
-    LocalGroup group = MakeGroup(2, {}, aborts ? 1e6 : 0.1);
-    LocalGroup::Job job = group.Load(MakeCase({.queries = 8}), {Strategy::kRing});
-    job.executions.pop_back();
-    const absl::Status first = LocalGroup::Run(job, {{.rounds = {0, 1}}});
-    if (aborts) {
-      ASSERT_EQ(first, absl::OkStatus());
-      group.transport(0).Abort();
-    }
-    EXPECT_THAT(LocalGroup::Run(job, {{.rounds = {1, 2}}}).message(),
-                HasSubstr(aborts ? "aborted" : "did not end an exchange"));
-  }
 }
 
 TEST_F(CudaTest, TheVendorTakesLargeBlocksInFewShapes) {

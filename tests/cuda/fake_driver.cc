@@ -256,6 +256,7 @@ void Behave(const Behaviour& behaviour) {
   }
   world.random.seed(behaviour.seed);
   world.launched.clear();
+  world.connected_pairs.clear();
 }
 
 void Heal() {
@@ -267,6 +268,11 @@ void Heal() {
 std::map<std::string, int> LaunchedKernels() {
   const std::scoped_lock lock(world.mutex);
   return world.launched;
+}
+
+int ConnectedPairs() {
+  const std::scoped_lock lock(world.mutex);
+  return static_cast<int>(world.connected_pairs.size());
 }
 
 int LiveObjects() {

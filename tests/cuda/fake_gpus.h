@@ -2,8 +2,9 @@
 //
 // Queued work runs only while somebody polls, one operation at a time, from a stream drawn at
 // random. One kind of stream is *starved*: it moves only when nothing else has for a while. NCCL
-// returns ncclInProgress, puts a transfer on its stream only after some polls, and insists on
-// matching sizes. A misuse of either API is a failure of the running test.
+// returns ncclInProgress, puts a transfer on its stream only after some polls, cuts it into
+// kernels as its versions up to 2.29.6 do, and insists on matching sizes. A misuse of either API is
+// a failure of the running test.
 
 #ifndef RINGFOLD_TESTS_CUDA_FAKE_GPUS_H_
 #define RINGFOLD_TESTS_CUDA_FAKE_GPUS_H_
@@ -36,6 +37,8 @@ void Behave(const Behaviour& behaviour);
 void Heal();
 // How often each kernel has been launched since Behave.
 std::map<std::string, int> LaunchedKernels();
+// How many pairs of a sender and a receiver have passed a message since Behave.
+int ConnectedPairs();
 // Streams, events, allocations and communicators that have not been released.
 int LiveObjects();
 // Queues host code as if it were a kernel.

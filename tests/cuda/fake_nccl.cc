@@ -9,6 +9,8 @@
 namespace ringfold::cuda::fake {
 namespace {
 
+constexpr int kWorksPerKernel = 3;  // Far fewer than NCCL has, so that small tests fill a kernel.
+
 struct Message {
   bool is_send;
   int peer;
@@ -18,7 +20,7 @@ struct Message {
 
 struct Communicator;
 
-// One group call.
+// One group call, or one of the kernels that it becomes.
 struct Transfer {
   std::shared_ptr<Communicator> communicator;
   CUstream stream = nullptr;
@@ -67,6 +69,7 @@ void Post(const std::shared_ptr<Transfer>& transfer, const Message& message) {
     ASSERT_TRUE(world.IsAllocated(reinterpret_cast<uint64_t>(data), message.bytes));
   std::memcpy(message.is_send ? other.data : message.data,
               message.is_send ? message.data : other.data, message.bytes);
+  world.connected_pairs.emplace(from, to);
   ++transfer->matched;
   ++others_transfer->matched;
 }
@@ -82,6 +85,31 @@ bool Spin(const std::shared_ptr<Transfer>& transfer) {
     }
   }
   return transfer->matched == transfer->messages.size();
+}
+
+// The scheduler of versions up to 2.29.6. It goes through the peers by distance, taking the next
+// send and receive of each, over and over. When a kernel is full, the next starts at distance 0.
+std::vector<std::shared_ptr<Transfer>> ToKernels(const Transfer& call) {
+  const Communicator& self = *call.communicator;
+  std::vector<Message> left = call.messages;
+  std::vector<std::shared_ptr<Transfer>> kernels;
+  while (!left.empty()) {
+    Transfer& kernel =
+        *kernels.emplace_back(std::make_shared<Transfer>(call.communicator, call.stream));
+    for (int turn = 0, works = 0; !left.empty() && works < kWorksPerKernel; ++turn) {
+      const size_t before = left.size();
+      for (const bool is_send : {true, false}) {
+        const int peer = (self.rank + (is_send ? turn : self.size - turn % self.size)) % self.size;
+        const auto next = std::ranges::find_if(
+            left, [&](const Message& m) { return m.is_send == is_send && m.peer == peer; });
+        if (next == left.end()) continue;
+        kernel.messages.push_back(*next);
+        left.erase(next);
+      }
+      works += left.size() < before ? 1 : 0;
+    }
+  }
+  return kernels;
 }
 
 ncclResult_t Add(const Message& message, ncclDataType_t type, ncclComm_t handle, CUstream stream) {
@@ -105,7 +133,8 @@ ncclResult_t State(Communicator& self) {
   if (self.polls_left > 0) return ncclInProgress;
   if (const std::shared_ptr<Transfer> transfer = std::exchange(self.owed, nullptr)) {
     transfer->stream->owes_transfer = false;
-    transfer->stream->queue.emplace_back([transfer] { return Spin(transfer); });
+    for (const std::shared_ptr<Transfer>& kernel : ToKernels(*transfer))
+      transfer->stream->queue.emplace_back([kernel] { return Spin(kernel); });
   }
   return ncclSuccess;
 }
@@ -115,6 +144,8 @@ ncclResult_t State(Communicator& self) {
 NcclApi Nccl() {
   NcclApi api;
   api.ncclGetErrorString = [](ncclResult_t) { return "a fake error"; };
+  api.ncclGetLastError = [](ncclComm_t) { return "its fake reason"; };
+  api.ncclGetVersion = [](int* code) { return *code = 22906, ncclSuccess; };
   api.ncclGetUniqueId = [](ncclUniqueId* id) {
     const std::scoped_lock lock(world.mutex);
     const int number = static_cast<int>(cliques.size());

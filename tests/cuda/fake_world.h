@@ -28,6 +28,7 @@ struct World {
   std::vector<CUstream> streams;
   std::map<uint64_t, size_t> allocations;
   std::map<std::string, int> launched;
+  std::set<std::pair<int, int>> connected_pairs;
   int live_objects = 0;
   int idle_polls = 0;
   CUresult sticky = CUDA_SUCCESS;

@@ -10,12 +10,13 @@ using test::LocalGroup;
 
 Gpu OpenGpu(int index) { return Gpu::Open(fake::Driver(), index).value(); }
 
-std::vector<std::unique_ptr<Transport>> Connect(int world, double exchange_seconds) {
+std::vector<std::unique_ptr<Transport>> Connect(int world, double exchange_seconds,
+                                                const NcclApi& api) {
   std::vector<std::unique_ptr<Transport>> transports;
   std::vector<std::string> addresses;
   for (int rank = 0; rank < world; ++rank) {
     transports.push_back(
-        CreateNcclTransport(fake::Nccl(), OpenGpu(rank),
+        CreateNcclTransport(api, OpenGpu(rank),
                             {.is_root = rank == 0, .exchange_seconds = exchange_seconds})
             .value());
     addresses.push_back(transports.back()->address());
@@ -27,6 +28,10 @@ std::vector<std::unique_ptr<Transport>> Connect(int world, double exchange_secon
   }
   for (auto& join : joins) EXPECT_EQ(join.get(), absl::OkStatus());
   return transports;
+}
+
+std::unique_ptr<Backend> OpenBackend(int index) {
+  return CreateBackend(OpenGpu(index), {}).value();
 }
 
 LocalGroup MakeGroup(int world, const VendorPath& vendor, double exchange_seconds) {

@@ -24,7 +24,9 @@ class CudaTest : public testing::Test {
 };
 
 Gpu OpenGpu(int index);
-std::vector<std::unique_ptr<Transport>> Connect(int world, double exchange_seconds = 200);
+std::vector<std::unique_ptr<Transport>> Connect(int world, double exchange_seconds = 200,
+                                                const NcclApi& api = fake::Nccl());
+std::unique_ptr<Backend> OpenBackend(int index);
 test::LocalGroup MakeGroup(int world, const VendorPath& vendor = {}, double exchange_seconds = 200);
 
 // These say what is wrong, or nothing.

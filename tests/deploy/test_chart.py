@@ -110,7 +110,7 @@ def test_a_pod_has_a_gpu_for_each_worker_and_time_to_drain(name, pods):
         assert container["securityContext"]["readOnlyRootFilesystem"]
         (shared,) = (m["name"] for m in container["volumeMounts"] if m["mountPath"] == "/dev/shm")
         (volume,) = (volume for volume in spec["volumes"] if volume["name"] == shared)
-        assert volume["emptyDir"]["medium"] == "Memory"
+        assert volume["emptyDir"] == {"medium": "Memory", "sizeLimit": "8Gi"}
 
 
 @pytest.mark.parametrize("name", ["cpu", "multi-node"])

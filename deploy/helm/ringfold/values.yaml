@@ -36,8 +36,9 @@ resources:
   limits:
     cpu: 2
     memory: 8Gi
-# The most that /dev/shm may hold. What it holds counts against the memory limit.
-sharedMemory: 1Gi
+# The most that /dev/shm may hold. What it holds counts against the memory limit. Where GPUs cannot
+# reach each other directly, NCCL needs 1029 MiB of it for 8 of them, and over 4 GiB for 16.
+sharedMemory: 8Gi
 
 # Groups that span nodes. They need the LeaderWorkerSet controller.
 multiNode:

@@ -5,7 +5,6 @@ workers: 8
 resources:
   requests: {cpu: 32, memory: 128Gi}
   limits: {cpu: 32, memory: 128Gi}
-sharedMemory: 8Gi
 
 tolerations:
   - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
