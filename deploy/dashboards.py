@@ -167,6 +167,13 @@ SERVICE = {
             {"{{instance}}": total(rate("flops_total"), "instance")},
             stacked=True,
         ),
+        Panel(
+            "FLOP/s by kernel",
+            "On GPUs, cuDNN should have nearly all of long requests.",
+            "flops",
+            {"{{kernel}}": total(rate("kernel_flops_total"), "kernel")},
+            stacked=True,
+        ),
     ],
     "Requests": [
         Panel(
@@ -241,7 +248,7 @@ GROUP = {
         ),
         stat(
             "Ranks without cuDNN",
-            "Ranks on which cuDNN failed the self-test and is switched off.",
+            "Ranks on which some of cuDNN failed the self-test and is switched off.",
             "none",
             total(series("rank_vendor_kernel_disabled")),
             ("green", 1, "orange"),

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <iostream>
+#include <optional>
 #include <utility>
 
 #include "client/cli/commands.h"
@@ -59,6 +60,22 @@ void Print(std::vector<Series>& all, bool as_json) {
   as_json ? PrintJson(json) : PrintTable(table);
 }
 
+// Makes a context of the inputs' keys and values, and leaves them only the queries.
+absl::StatusOr<Context> MoveToContext(const Target& target, std::vector<TensorSource>& inputs) {
+  for (TensorSource& input : inputs) input.info.shape.erase(input.info.shape.begin());
+  const TensorInfo &k = inputs[1].info, &v = inputs[2].info;
+  v1::ContextSpec spec;
+  spec.set_dtype(static_cast<v1::DataType>(k.dtype));
+  spec.set_kv_heads(k.shape[1]);
+  spec.set_head_dim(k.shape[2]);
+  spec.set_value_dim(v.shape[2]);
+  spec.set_ttl_seconds(60);  // In case the command is killed.
+  ASSIGN_OR_RETURN(Context context, target.client.CreateContext(spec, target.call));
+  RETURN_IF_ERROR(context.Append({inputs[1], inputs[2]}, target.call));
+  inputs.resize(1);
+  return context;
+}
+
 }  // namespace
 
 absl::Status Run(const BenchFlags& flags) {
@@ -68,7 +85,8 @@ absl::Status Run(const BenchFlags& flags) {
     return Invalid("--ulysses-degree goes with the strategy hybrid, which --strategies leaves out");
   }
   std::vector<Series> all;
-  for (const std::string& strategy : flags.strategies) {
+  for (const std::string& strategy :
+       flags.context ? std::vector<std::string>{"auto"} : flags.strategies) {
     ASSIGN_OR_RETURN(v1::AttendOptions options, ToOptions(flags.attention, strategy));
     if (strategy != "hybrid") options.clear_ulysses_degree();
     RETURN_IF_ERROR(CheckLocally(inputs, options).status());
@@ -87,6 +105,18 @@ absl::Status Run(const BenchFlags& flags) {
         View({"dout", forward.out.info.dtype, forward.out.info.shape}, forward.out.data));
   }
 
+  std::optional<Context> context;
+  if (flags.context) {
+    ASSIGN_OR_RETURN(context, MoveToContext(target, inputs));
+  }
+  const auto run = [&](const v1::AttendOptions& options) -> absl::StatusOr<v1::Summary> {
+    Discard sink;
+    if (flags.backward) return target.client.Backward(inputs, options, sink, target.call);
+    if (!context) return target.client.Attend(inputs, options, sink, target.call);
+    ASSIGN_OR_RETURN(Result result, context->Attend(inputs, options, target.call));
+    return std::move(result.summary);
+  };
+
   // The strategies take turns, so that a drift in the machine's speed touches all alike.
   const int64_t calls = flags.repeats * std::ssize(all);
   {
@@ -95,17 +125,13 @@ absl::Status Run(const BenchFlags& flags) {
       if (ProgressBar::IsPossible())
         bar.Show(CallPhase::kCompute, static_cast<double>(call) / static_cast<double>(calls));
       Series& series = all[call % std::ssize(all)];
-      Discard sink;
       const double start = Now();
-      ASSIGN_OR_RETURN(v1::Summary summary,
-                       flags.backward
-                           ? target.client.Backward(inputs, series.options, sink, target.call)
-                           : target.client.Attend(inputs, series.options, sink, target.call));
+      ASSIGN_OR_RETURN(v1::Summary summary, run(series.options));
       series.samples.push_back({Now() - start, std::move(summary)});
     }
   }
   Print(all, flags.json);
-  return absl::OkStatus();
+  return context ? context->Drop(target.call) : absl::OkStatus();
 }
 
 }  // namespace ringfold::cli

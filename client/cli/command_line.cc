@@ -258,6 +258,14 @@ void AddShape(App& app, ShapeFlags& flags) {
   add("--kv-heads", flags.kv_heads, "Key and value heads (default: --heads)");
   add("--head-dim", flags.head_dim, "The size of a query and of a key");
   add("--value-dim", flags.value_dim, "The size of a value (default: --head-dim)");
+  app.add_option("--documents", flags.documents, "The lengths of packed sequences, as in 8K,500")
+      ->type_name("N,N...")
+      ->delimiter(',')
+      ->allow_extra_args(false)
+      ->transform(Count(0))
+      ->excludes(input, "--batch", "--tokens", "--kv-tokens")
+      ->default_str("")
+      ->group("Shape");
   app.add_option("--dtype", flags.dtype, "The type of q, k and v")
       ->check(FloatTypes())
       ->excludes(input)
@@ -435,6 +443,7 @@ void Declare(App& app, PlanFlags& flags) {
   app.add_option("--trace", flags.trace, "Write the chosen plan's predicted timeline, for Perfetto")
       ->type_name("FILE")
       ->check(NotEmpty());
+  app.add_flag("--backward", flags.backward, "Plan the backward pass");
   app.add_flag("--verify", flags.verify, "Also prove the schedules correct");
   app.add_flag("--json", flags.json, "Print JSON");
   AddShape(app, flags.shape);
@@ -456,6 +465,8 @@ void Declare(App& app, BenchFlags& flags) {
   AddShape(app, flags.shape);
   AddAttention(app, flags.attention);
   AddTarget(app, flags.target);
+  app.add_flag("--context", flags.context, "Keep the keys in a context, and time steps on it")
+      ->excludes("input", "--strategies", "--backward", "--batch", "--documents", "--layout");
 }
 
 template <typename Flags>

@@ -47,11 +47,12 @@ absl::StatusOr<TestedDevice> PrepareDevice(const RankFlags& flags) {
   if (flags.device.backend == "cuda") return PrepareGpu(flags);
   SetUcxDefaults();
   const auto open = [threads = ThreadsOf(flags.device, 1), ucx = UcxOptions{flags.loopback_only}](
-                        int /*rank*/) -> absl::StatusOr<Device> {
+                        int /*rank*/, int /*world*/,
+                        const std::vector<KernelTraits>&) -> absl::StatusOr<Device> {
     ASSIGN_OR_RETURN(std::unique_ptr<Transport> transport, CreateUcxTransport(ucx));
     return Device{std::move(transport), cpu::CreateBackend(threads)};
   };
-  ASSIGN_OR_RETURN(const Device device, open(0));
+  ASSIGN_OR_RETURN(const Device device, open(0, 1, {}));
   RETURN_IF_ERROR(
       reference::CheckKernels(*device.backend, *device.transport, /*weights_are_rounded=*/false));
   Log(LogLevel::kInfo, "kernels passed the self-test", {{"device", device.backend->Describe()}});

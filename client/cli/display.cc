@@ -21,10 +21,21 @@ using google::protobuf::FieldDescriptor;
 
 Json FieldToJson(const google::protobuf::Message& message, const FieldDescriptor* field) {
   const google::protobuf::Reflection& get = *message.GetReflection();
+  if (field->is_map()) {
+    Json object = Json::object();
+    for (int i = 0; i < get.FieldSize(message, field); ++i) {
+      const Json entry = ToJson(get.GetRepeatedMessage(message, field, i));
+      object[entry["key"].get<std::string>()] = entry["value"];
+    }
+    return object;
+  }
   if (field->is_repeated()) {
     Json list = Json::array();
-    for (int i = 0; i < get.FieldSize(message, field); ++i)
-      list.push_back(ToJson(get.GetRepeatedMessage(message, field, i)));
+    for (int i = 0; i < get.FieldSize(message, field); ++i) {
+      list.push_back(field->message_type() != nullptr
+                         ? ToJson(get.GetRepeatedMessage(message, field, i))
+                         : Json(get.GetRepeatedString(message, field, i)));
+    }
     return list;
   }
   switch (field->cpp_type()) {

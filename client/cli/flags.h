@@ -67,6 +67,7 @@ struct ShapeFlags {
   std::string input;
   int64_t batch = 1, tokens = 16384, heads = 4, head_dim = 128;
   std::optional<int64_t> kv_tokens, kv_heads, value_dim;
+  std::vector<int64_t> documents;  // Their lengths, packed, in place of the batch.
   std::string dtype = "bfloat16";
 };
 
@@ -154,7 +155,7 @@ struct PlanFlags {
   GroupFlags group;
   std::string strategy = "auto";
   std::optional<std::string> trace;
-  bool verify = false, json = false;
+  bool backward = false, verify = false, json = false;
 };
 
 struct BenchFlags {
@@ -164,7 +165,7 @@ struct BenchFlags {
   std::vector<std::string> strategies = {"ring",      "zigzag", "ulysses", "hybrid",
                                          "allgather", "heads",  "auto"};
   int repeats = 3;
-  bool backward = false;
+  bool backward = false, context = false;
   bool json = false;
 };
 

@@ -9,38 +9,19 @@
 #include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
 #include "client/cli/devices.h"
+#include "client/cli/gpu_kernels.h"
 #include "engine/base/status.h"
 #include "engine/reference/self_test.h"
 #include "engine/transport/nccl_transport.h"
 #include "kernels/cuda/cuda_backend.h"
-#include "kernels/cuda/cudnn_attention.h"
+#include "kernels/cuda/cudnn_kernel.h"
 
 extern "C" const char ringfold_cuda_image[];
 
 namespace ringfold::cli {
 namespace {
 
-// Switches cuDNN on if it should be used, and passes the self-test.
-absl::Status TryCudnn(const cuda::Gpu& gpu, bool forced, Transport& transport,
-                      cuda::BackendOptions& options) {
-  constexpr int64_t kLeastForcedSide = 128;
-  cuda::BackendOptions trial{.image = options.image};
-  ASSIGN_OR_RETURN(trial.vendor.attention, cuda::OpenCudnn(gpu));
-  if (forced) trial.vendor.least_side = kLeastForcedSide;
-  absl::Status refusal;  // Our own kernel would step in, and hide it.
-  trial.vendor.on_refusal = [&](const absl::Status& status) { refusal.Update(status); };
-  ASSIGN_OR_RETURN(const auto backend, cuda::CreateBackend(gpu, trial));
-  absl::Status status = reference::CheckLargeBlocks(*backend, transport, trial.vendor.least_side);
-  status.Update(refusal);
-  if (!status.ok()) return absl::InternalError(status.message());
-
-  options.vendor = trial.vendor;
-  options.vendor.on_refusal = [forced](const absl::Status& reason) {
-    Log(forced ? LogLevel::kWarning : LogLevel::kDebug, "cuDNN refused a block",
-        {{"reason", reason.message()}});
-  };
-  return absl::OkStatus();
-}
+constexpr int64_t kContextBytes = 1024 * kMiB;  // With the libraries' code.
 
 // The last epoch's jobs may take a moment to let go of its memory.
 absl::StatusOr<std::unique_ptr<Backend>> CreateOnceMemoryIsFree(
@@ -85,8 +66,12 @@ absl::StatusOr<Placement> PlaceOnGpus(const DeviceFlags& flags, int workers) {
                                                         gpu.major, gpu.minor,
                                                         "; the kernels need sm_80 or later"));
     }
-    placement.memory_bytes =
-        std::min(placement.memory_bytes, gpu.memory_bytes / std::ranges::count(gpus, index));
+    const int64_t share = gpu.memory_bytes / std::ranges::count(gpus, index);
+    // On a small GPU, the fifth that the default limit leaves would not hold the scratch memory,
+    // the context and NCCL's buffers.
+    const int64_t others = cuda::CudnnScratchBytes(share) + kContextBytes + cuda::kNcclBytes;
+    const int64_t usable = std::clamp((share - others) / 4 * 5, share / 4, share);
+    placement.memory_bytes = std::min(placement.memory_bytes, usable);
   }
   return placement;
 }
@@ -109,30 +94,26 @@ absl::StatusOr<TestedDevice> PrepareGpu(const RankFlags& flags) {
   ASSIGN_OR_RETURN(const auto unconnected, cuda::CreateNcclTransport(nccl, gpu, {}));
   cuda::BackendOptions options{.image = ringfold_cuda_image};
 
-  // cuDNN goes first: should it break the context, the test of our own kernels then fails too.
-  const bool forced = flags.device.kernel == "cudnn";
-  bool disabled = false;
-  if (forced || (flags.device.kernel == "auto" && gpu.facts().major >= 9)) {
-    absl::Status status = TryCudnn(gpu, forced, *unconnected, options);
-    if (!status.ok() && forced) return status;
-    disabled = !status.ok() && !absl::IsFailedPrecondition(status);
-    if (disabled)
-      Log(LogLevel::kError, "cuDNN failed the self-test and is switched off",
-          {{"reason", status.message()}});
-    if (absl::IsFailedPrecondition(status))
-      Log(LogLevel::kWarning, "cuDNN is not installed", {{"reason", status.message()}});
-  }
   ASSIGN_OR_RETURN(const auto tested, cuda::CreateBackend(gpu, options));
   RETURN_IF_ERROR(reference::CheckKernels(*tested, *unconnected, /*weights_are_rounded=*/true));
-  Log(LogLevel::kInfo, "kernels passed the self-test", {{"device", tested->Describe()}});
+  ASSIGN_OR_RETURN(const bool disabled, AddCudnn(gpu, flags.device.kernel, *unconnected, options));
+  const std::string description = cuda::Describe(gpu, options.kernels);
+  Log(LogLevel::kInfo, "kernels passed the self-test", {{"device", description}});
 
+  if (std::ranges::any_of(options.kernels.families, &KernelTraits::plans_slowly))
+    options.scratch_bytes = cuda::CudnnScratchBytes(flags.memory_limit);
   options.reserved_bytes = flags.no_reservation ? 0 : flags.memory_limit;
-  const auto open = [=](int rank) -> absl::StatusOr<Device> {
+  const auto open = [=](int rank, int world,
+                        std::vector<KernelTraits> kernels) -> absl::StatusOr<Device> {
+    cuda::BackendOptions own = options;
+    own.kernels.families = std::move(kernels);
+    own.spare_bytes = world > 1 ? cuda::kNcclBytes : 0;
+    if (!flags.no_reservation) BuildCommonPlans(gpu, own, world);
     ASSIGN_OR_RETURN(auto transport, cuda::CreateNcclTransport(nccl, gpu, {.is_root = rank == 0}));
-    ASSIGN_OR_RETURN(auto backend, CreateOnceMemoryIsFree(gpu, options));
+    ASSIGN_OR_RETURN(auto backend, CreateOnceMemoryIsFree(gpu, own));
     return Device{std::move(transport), std::move(backend)};
   };
-  return TestedDevice{"cuda", tested->Describe(), disabled, open};
+  return TestedDevice{"cuda", description, disabled, options.kernels.families, open};
 }
 
 }  // namespace ringfold::cli

@@ -8,10 +8,19 @@
 #include "engine/base/status.h"
 #include "engine/base/util.h"
 #include "google/protobuf/json/json.h"
-#include "server/common/messages.h"
+#include "kernels/cuda/cudnn_kernel.h"
+#include "kernels/cuda/kernel_set.h"
+#include "server/common/hardware_messages.h"
 
 namespace ringfold::cli {
 namespace {
+
+// A profile that names no kernels has the CPU's or, if its transfers overlap compute, an H100's.
+Hardware WithUsualKernels(Hardware hardware) {
+  if (hardware.overlaps && hardware.kernels == Hardware().kernels)
+    hardware.kernels = cuda::KernelSet(cuda::CudnnKernel(nullptr, {})).families;
+  return hardware;
+}
 
 absl::StatusOr<Hardware> ReadHardwareFile(const std::string& path) {
   ASSIGN_OR_RETURN(const std::string text, ReadSmallFile("as a file", path));
@@ -29,9 +38,10 @@ absl::StatusOr<Hardware> ReadHardwareFile(const std::string& path) {
 }  // namespace
 
 absl::StatusOr<Hardware> LoadHardware(const std::string& profile) {
-  if (std::optional<Hardware> named = HardwareNamed(profile)) return *std::move(named);
+  if (std::optional<Hardware> named = HardwareNamed(profile))
+    return WithUsualKernels(*std::move(named));
   absl::StatusOr<Hardware> read = ReadHardwareFile(profile);
-  return read.ok() ? read
+  return read.ok() ? absl::StatusOr<Hardware>(WithUsualKernels(*std::move(read)))
                    : Invalid("--hardware takes local, ", kHardwareNames, " or a file; ",
                              read.status().message());
 }

@@ -4,8 +4,10 @@
 
 #include <algorithm>
 #include <iostream>
+#include <map>
 #include <utility>
 
+#include "absl/strings/match.h"
 #include "client/cli/commands.h"
 #include "client/cli/devices.h"
 #include "client/cli/display.h"
@@ -18,6 +20,7 @@
 #include "engine/strategy/crew.h"
 #include "engine/strategy/paths.h"
 #include "kernels/cpu/cpu_backend.h"
+#include "server/common/hardware_messages.h"
 #include "server/common/host.h"
 
 namespace ringfold::cli {
@@ -73,6 +76,22 @@ absl::StatusOr<Problem> BuildProblem(const Request& request,
   return request.Build(descriptors);
 }
 
+// Unless the inputs are a backward pass's already, adds tensors in the place of out, lse and dout.
+absl::Status AddBackwardInputs(const v1::AttendOptions& options,
+                               std::vector<TensorSource>& inputs) {
+  if (std::ranges::any_of(inputs, [](const TensorSource& t) {
+        return absl::EqualsIgnoreCase(t.info.name, "dout");
+      }))
+    return absl::OkStatus();
+  ASSIGN_OR_RETURN(const Request request, CheckLocally(inputs, options));
+  ASSIGN_OR_RETURN(const Problem forward, BuildProblem(request, inputs));
+  const TensorInfo& out = forward.outputs[kOutOutput].info;
+  for (const TensorInfo& info :
+       {out, forward.outputs[kLseOutput].info, {"dout", forward.dtype, out.shape}})
+    inputs.push_back({info, info.bytes()});
+  return absl::OkStatus();
+}
+
 struct Row {
   Strategy strategy;
   Estimate estimate;
@@ -84,6 +103,12 @@ void Print(const std::vector<Row>& rows, std::optional<size_t> chosen, const Set
   const double flops = CountFlops(problem);
   const int crew = CrewSize(problem, setting.world, setting.hardware);
   const auto fits = [&](const Row& row) { return Fits(row.estimate, setting.hardware); };
+  const auto shares_of = [&](const Row& row) {
+    std::map<std::string, double> shares = KernelShares(row.estimate, setting.hardware);
+    for (const std::string_view name : kKernelNames) shares.emplace(name, 0);
+    return shares;
+  };
+  const Row& shown = rows[chosen.value_or(0)];
   if (flags.json) {
     Json strategies = Json::array();
     for (const Row& row : rows) {
@@ -97,6 +122,7 @@ void Print(const std::vector<Row>& rows, std::optional<size_t> chosen, const Set
                             {"transport_bytes", e.transport_bytes},
                             {"client_bytes", e.client_bytes},
                             {"workspace_bytes", e.workspace_bytes},
+                            {"kernel_shares", shares_of(row)},
                             {"fits", fits(row)}});
     }
     PrintJson({{"workers", setting.world},
@@ -104,6 +130,7 @@ void Print(const std::vector<Row>& rows, std::optional<size_t> chosen, const Set
                {"flops", flops},
                {"hardware", ToJson(ToMessage(setting.hardware))},
                {"chosen", chosen ? Json(rows[*chosen].strategy.Label()) : Json()},
+               {"kernel_shares", shares_of(shown)},
                {"verified", flags.verify},
                {"strategies", strategies}});
     return;
@@ -123,6 +150,9 @@ void Print(const std::vector<Row>& rows, std::optional<size_t> chosen, const Set
          !fits(rows[i]) ? "does not fit" : (chosen == i && rows.size() > 1 ? "<- auto" : "")});
   }
   PrintTable(table);
+  std::cout << "\nKernels of " << shown.strategy.Label() << ", by FLOPs:";
+  for (const auto& [kernel, share] : KernelShares(shown.estimate, setting.hardware))
+    std::cout << absl::StrFormat(" %s %.1f%%", kernel, 100 * share);
   std::cout << "\nTo the time, add the client's transfer by one of the three paths.\nBalance is "
                "the busiest rank's work over the mean."
             << (flags.verify ? " The verifier passed every schedule." : "") << "\n";
@@ -138,9 +168,10 @@ void Print(const std::vector<Row>& rows, std::optional<size_t> chosen, const Set
 
 absl::Status Run(const PlanFlags& flags) {
   ASSIGN_OR_RETURN(const v1::AttendOptions options, ToOptions(flags.attention, flags.strategy));
-  ASSIGN_OR_RETURN(const std::vector<TensorSource> inputs,
+  ASSIGN_OR_RETURN(std::vector<TensorSource> inputs,
                    OpenInputs(flags.shape, flags.attention.format));
-  ASSIGN_OR_RETURN(const Request request, CheckLocally(inputs, options));
+  if (flags.backward) RETURN_IF_ERROR(AddBackwardInputs(options, inputs));
+  ASSIGN_OR_RETURN(const Request request, CheckLocally(inputs, options, flags.backward));
   ASSIGN_OR_RETURN(const Problem problem, BuildProblem(request, inputs));
   ASSIGN_OR_RETURN(const std::unique_ptr<OutputFile> trace,
                    OpenTrace(flags.trace, {flags.shape.input}));

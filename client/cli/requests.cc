@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <numeric>
 #include <random>
 #include <utility>
 
@@ -28,6 +29,17 @@ TensorSource RandomTensor(const TensorInfo& info, int seed) {
               std::copy_n(block->begin() + offset, count, to.begin());
               to = to.subspan(count);
             }
+            return absl::OkStatus();
+          }};
+}
+
+TensorSource Boundaries(const std::vector<int64_t>& lengths) {
+  std::vector<int64_t> ends(lengths.size() + 1);
+  std::partial_sum(lengths.begin(), lengths.end(), ends.begin() + 1);
+  const TensorInfo info{"cu_seqlens_q", DType::kInt64, {std::ssize(ends)}};
+  return {info, info.bytes(), [ends](int64_t offset, std::span<std::byte> to) {
+            std::ranges::copy(std::as_bytes(std::span(ends)).subspan(offset, to.size()),
+                              to.begin());
             return absl::OkStatus();
           }};
 }
@@ -93,10 +105,16 @@ absl::StatusOr<std::vector<TensorSource>> OpenInputs(const ShapeFlags& shape,
         TensorInfo{"k", dtype, {shape.batch, keys, kv_heads, shape.head_dim}},
         TensorInfo{
             "v", dtype, {shape.batch, keys, kv_heads, shape.value_dim.value_or(shape.head_dim)}}}) {
-    if (format.layout == "bhsd") std::swap(info.shape[1], info.shape[2]);
+    if (!shape.documents.empty()) {
+      info.shape = {std::reduce(shape.documents.begin(), shape.documents.end()), info.shape[2],
+                    info.shape[3]};
+    } else if (format.layout == "bhsd") {
+      std::swap(info.shape[1], info.shape[2]);
+    }
     RETURN_IF_ERROR(CheckSize(info));
     inputs.push_back(RandomTensor(info, static_cast<int>(inputs.size())));
   }
+  if (!shape.documents.empty()) inputs.push_back(Boundaries(shape.documents));
   return inputs;
 }
 

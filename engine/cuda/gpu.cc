@@ -48,6 +48,8 @@ absl::StatusOr<std::vector<GpuFacts>> ListGpus(const DriverApi& api) {
     for (const CUresult result :
          {api.cuDeviceGetName(name.data(), name.size() - 1, device),
           api.cuDeviceTotalMem(&memory, device),
+          api.cuDeviceGetAttribute(&gpus[i].multiprocessors,
+                                   CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, device),
           api.cuDeviceGetAttribute(&gpus[i].major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
                                    device),
           api.cuDeviceGetAttribute(&gpus[i].minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,

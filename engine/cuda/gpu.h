@@ -22,7 +22,7 @@
   F(cuCtxGetStreamPriorityRange) F(cuStreamCreateWithPriority) F(cuStreamDestroy) F(cuStreamWaitEvent) \
   F(cuEventCreate) F(cuEventDestroy) F(cuEventRecord) F(cuEventQuery) F(cuEventElapsedTime) \
   F(cuMemPoolCreate) F(cuMemPoolSetAttribute) F(cuMemPoolDestroy) F(cuMemAllocFromPoolAsync) F(cuMemFreeAsync) \
-  F(cuMemHostAlloc) F(cuMemFreeHost) F(cuMemcpy2DAsync) F(cuMemcpyDtoDAsync) F(cuMemsetD32Async) \
+  F(cuMemGetInfo) F(cuMemHostAlloc) F(cuMemFreeHost) F(cuMemcpy2DAsync) F(cuMemcpyDtoDAsync) F(cuMemsetD32Async) \
   F(cuModuleLoadData) F(cuModuleUnload) F(cuModuleGetFunction) F(cuFuncSetAttribute) F(cuLaunchKernel)
 // clang-format on
 
@@ -41,6 +41,7 @@ absl::StatusOr<DriverApi> LoadDriver();
 struct GpuFacts {
   std::string name;
   int major = 0, minor = 0;  // The compute capability.
+  int multiprocessors = 0;
   int64_t memory_bytes = 0;
 };
 

@@ -7,13 +7,12 @@
 
 namespace ringfold {
 
-std::vector<WaveBlock> CutIntoPatches(const Problem& problem, const IndexSet& queries,
-                                      const IndexSet& keys, int64_t most_queries, int64_t most_keys,
-                                      bool paged) {
+std::vector<WaveBlock> CutIntoPatches(const Problem& problem, std::span<const Block> blocks,
+                                      int64_t most_queries, int64_t most_keys, bool paged) {
   std::vector<WaveBlock> patches;
   Range last_queries;
   int64_t next_wave = 0;  // For another block with those queries.
-  ForEachBlock(problem, queries, keys, [&](const Block& block) {
+  for (const Block& block : blocks) {
     if (std::exchange(last_queries, block.queries) != block.queries) next_wave = 0;
     const int64_t first_wave = next_wave;
     const Range seeing = block.band.QueriesSeeing(block.queries, block.keys);
@@ -28,13 +27,13 @@ std::vector<WaveBlock> CutIntoPatches(const Problem& problem, const IndexSet& qu
       }
       next_wave = std::max(next_wave, patch.wave);
     }
-  });
+  }
   std::ranges::stable_sort(patches, {}, &WaveBlock::wave);
   return patches;
 }
 
-std::vector<WaveBlock> CutIntoCells(const Problem& problem, const IndexSet& queries,
-                                    const IndexSet& keys, int64_t most_queries, int64_t most_keys) {
+std::vector<WaveBlock> CutIntoCells(std::span<const Block> blocks, int64_t most_queries,
+                                    int64_t most_keys) {
   // Each sequence has a grid, and a patch lies within one of its cells.
   const auto row_of = [&](const Block& b, int64_t query) {
     return (query - b.sequence->queries.begin) / most_queries;
@@ -43,7 +42,7 @@ std::vector<WaveBlock> CutIntoCells(const Problem& problem, const IndexSet& quer
     return (key - b.sequence->keys.begin) / most_keys;
   };
   std::vector<WaveBlock> patches;
-  ForEachBlock(problem, queries, keys, [&](const Block& block) {
+  for (const Block& block : blocks) {
     const Range seeing = block.band.QueriesSeeing(block.queries, block.keys);
     WaveBlock patch{block};
     for (int64_t query = seeing.begin; query < seeing.end; query = patch.queries.end) {
@@ -57,7 +56,7 @@ std::vector<WaveBlock> CutIntoCells(const Problem& problem, const IndexSet& quer
         patches.push_back(patch);
       }
     }
-  });
+  }
   // The cells of a diagonal share nothing, so taking those in turn makes the waves long.
   std::ranges::stable_sort(patches, {}, &WaveBlock::wave);
   absl::flat_hash_map<std::pair<const Sequence*, int64_t>, int64_t> rows_free, columns_free;

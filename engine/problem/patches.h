@@ -4,6 +4,7 @@
 #define RINGFOLD_ENGINE_PROBLEM_PATCHES_H_
 
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "engine/problem/visibility.h"
@@ -15,15 +16,15 @@ struct WaveBlock : Block {
   int64_t wave = 0;
 };
 
-// Returns the patches by wave. With `paged`, none has keys of two of the problem's pages.
-std::vector<WaveBlock> CutIntoPatches(const Problem& problem, const IndexSet& queries,
-                                      const IndexSet& keys, int64_t most_queries, int64_t most_keys,
-                                      bool paged = false);
+// `blocks` are some of those that ForEachBlock gives, in its order. Returns the patches by wave.
+// With `paged`, none has keys of two of the problem's pages.
+std::vector<WaveBlock> CutIntoPatches(const Problem& problem, std::span<const Block> blocks,
+                                      int64_t most_queries, int64_t most_keys, bool paged = false);
 
 // The same for the backward pass, which adds to the keys' gradients too: patches of one wave have
 // no key in common either.
-std::vector<WaveBlock> CutIntoCells(const Problem& problem, const IndexSet& queries,
-                                    const IndexSet& keys, int64_t most_queries, int64_t most_keys);
+std::vector<WaveBlock> CutIntoCells(std::span<const Block> blocks, int64_t most_queries,
+                                    int64_t most_keys);
 
 }  // namespace ringfold
 

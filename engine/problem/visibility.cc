@@ -45,6 +45,12 @@ void ForEachBlock(const Problem& problem, const IndexSet& queries, const IndexSe
   }
 }
 
+std::vector<Block> BlocksOf(const Problem& problem, const IndexSet& queries, const IndexSet& keys) {
+  std::vector<Block> blocks;
+  ForEachBlock(problem, queries, keys, [&](const Block& block) { blocks.push_back(block); });
+  return blocks;
+}
+
 IndexSet VisibleKeys(const Problem& problem, const IndexSet& queries) {
   IndexSet visible;
   for (const Range run : queries.runs()) {

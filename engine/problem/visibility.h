@@ -6,6 +6,7 @@
 #define RINGFOLD_ENGINE_PROBLEM_VISIBILITY_H_
 
 #include <cstdint>
+#include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "engine/problem/problem.h"
@@ -45,12 +46,18 @@ struct Block {
   Range keys;
 
   int64_t pairs() const { return band.CountPairs(queries, keys); }
+  // Some of it, without the queries that see nothing there and the keys that none sees.
+  Block Part(Range of_queries, Range of_keys) const {
+    const Range seeing = band.QueriesSeeing(of_queries, of_keys);
+    return {sequence, band, seeing, band.KeysSeen(seeing, of_keys)};
+  }
 };
 
 // Visits blocks that hold each visible pair of `queries` and `keys` once. Two blocks have the
 // same queries or none in common, and those with the same queries come one after another.
 void ForEachBlock(const Problem& problem, const IndexSet& queries, const IndexSet& keys,
                   absl::FunctionRef<void(const Block&)> visit);
+std::vector<Block> BlocksOf(const Problem& problem, const IndexSet& queries, const IndexSet& keys);
 
 // The keys that some member of `queries` sees.
 IndexSet VisibleKeys(const Problem& problem, const IndexSet& queries);

@@ -157,6 +157,15 @@ Case MakeOutline(const Shape& shape, const AttendOptions& options) {
   return WithQkv(shape, options, nullptr);
 }
 
+Case BackwardOutline(Case forward) {
+  const Problem problem = forward.ToProblem();
+  const TensorInfo& out = problem.outputs[kOutOutput].info;
+  for (const TensorInfo& info :
+       {out, problem.outputs[kLseOutput].info, {"dout", problem.dtype, out.shape}})
+    forward.Add(info);
+  return forward;
+}
+
 void AddBoundaries(Case& c, const std::string& name, const std::vector<int64_t>& lengths) {
   int64_t sum = 0;
   c.Add({name, DType::kInt32, {std::ssize(lengths) + 1}},

@@ -49,6 +49,8 @@ struct Shape {
 Case MakeCase(const Shape& shape, const AttendOptions& options = {}, uint64_t seed = 1);
 // The same without data.
 Case MakeOutline(const Shape& shape, const AttendOptions& options = {});
+// Makes an outline one of the backward pass.
+Case BackwardOutline(Case forward);
 void AddBoundaries(Case& c, const std::string& name, const std::vector<int64_t>& lengths);
 
 struct Limits {

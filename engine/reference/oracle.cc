@@ -211,17 +211,19 @@ std::string Oracle::Compare(std::string_view name, const Array& got, const Sums&
   const double smallest = dtype_ == DType::kFloat16 ? 0x1p-24 : 1e-30;
   for (int64_t i = 0; i < std::ssize(expected.values); ++i) {
     const double value = expected.values[i];
-    if (is_sample_ && std::isnan(value)) continue;
+    if (std::isnan(value) ? is_sample_ || std::isnan(got[i]) : got[i] == value) continue;
     const double allowed =
         on_terms * expected.masses[i] + HalfUlp(got.info.dtype) * std::abs(value) + smallest;
-    if (!(std::abs(got[i] - value) <= allowed))
+    if (std::isinf(value) || !(std::abs(got[i] - value) <= allowed))
       return absl::StrFormat("%s[%d] is %.9g, not %.9g", name, i, got[i], value);
   }
   return "";
 }
 
-std::string Oracle::Judge(const Outputs& got, bool weights_are_rounded) const {
-  const double on_terms = kFloat32Error + (weights_are_rounded ? HalfUlp(dtype_) : 0);
+std::string Oracle::Judge(const Outputs& got, bool weights_are_rounded,
+                          int partial_roundings) const {
+  const double on_terms =
+      kFloat32Error + ((weights_are_rounded ? 1 : 0) + partial_roundings) * HalfUlp(dtype_);
   if (is_backward_) {
     return Compare("dq", got.out, dq_, on_terms) + Compare("dk", got.dk, dk_, on_terms) +
            Compare("dv", got.dv, dv_, on_terms) +
@@ -229,7 +231,7 @@ std::string Oracle::Judge(const Outputs& got, bool weights_are_rounded) const {
   }
   if (got.lse.info.elements() != std::ssize(lse_)) return "the shape of lse is wrong";
   for (int64_t i = 0; i < std::ssize(lse_); ++i) {
-    if (is_sample_ && std::isnan(lse_[i])) continue;
+    if (std::isnan(lse_[i]) && (is_sample_ || std::isnan(got.lse[i]))) continue;
     const double allowed =
         std::isinf(lse_[i]) ? 0 : kFloat32Error + 4 * HalfUlp(DType::kFloat32) * std::abs(lse_[i]);
     if (got.lse[i] != lse_[i] && !(std::abs(got.lse[i] - lse_[i]) <= allowed)) {

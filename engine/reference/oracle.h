@@ -23,8 +23,10 @@ class Oracle {
 
   // Says what is wrong with `got`, or nothing. An element of out may be off by float32's error on
   // its terms and by its own rounding. Kernels that round the weights to 16 bits, as tensor cores
-  // must, are allowed that rounding too.
-  std::string Judge(const Outputs& got, bool weights_are_rounded = false) const;
+  // must, are allowed that rounding too, and libraries one for each time that they round a partial
+  // result. What is not finite must be so in the same way.
+  std::string Judge(const Outputs& got, bool weights_are_rounded = false,
+                    int partial_roundings = 0) const;
 
   // The backward pass of a forward case: it gains a random dout, and the oracle's out and lse.
   static Case MakeBackward(Case c, uint64_t seed = 1);

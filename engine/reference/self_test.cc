@@ -1,5 +1,6 @@
 #include "engine/reference/self_test.h"
 
+#include <cmath>
 #include <future>
 #include <memory>
 #include <utility>
@@ -51,7 +52,24 @@ absl::Status Check(Device device, const Case& c, bool weights_are_rounded, int64
   return Verdict(Oracle(c, every).Judge(outputs, weights_are_rounded), c);
 }
 
-// A step of a context, with its keys in several pages, and enough of them to be split.
+// A packed case as a step of contexts, with its keys in several pages.
+absl::StatusOr<Outputs> RunStep(Device device, const Case& c, int64_t appended) {
+  const auto steps = AsSteps(c, appended, /*page_tokens=*/128, /*world=*/1);
+  ASSIGN_OR_RETURN(PageMemory pages, NewPages(steps[0].ToProblem(), 0, device.backend));
+  Outputs outputs;
+  for (const Case& step : steps) {
+    const Problem problem = step.ToProblem();
+    // A copy takes the last page's place, as it does after a fork.
+    const int64_t bytes = problem.pages.back().keys.size() * step.step->shape.token_bytes();
+    ASSIGN_OR_RETURN(pages.back(),
+                     device.backend.NewPage(bytes, std::span(pages.back().get(), bytes)));
+    ASSIGN_OR_RETURN(outputs, Run(device, step, problem,
+                                  MakePlanner(problem, {Strategy::kPassQueries}, 1)(0), pages));
+  }
+  return outputs;
+}
+
+// With enough keys to be split.
 absl::Status CheckStep(Device device, DType dtype, int64_t dim, int64_t queries,
                        bool weights_are_rounded) {
   constexpr int64_t kKeys = 300;
@@ -65,18 +83,7 @@ absl::Status CheckStep(Device device, DType dtype, int64_t dim, int64_t queries,
                     {.causal = true});
   AddBoundaries(c, "cu_seqlens_q", {queries});
   AddBoundaries(c, "cu_seqlens_k", {kKeys});
-  const auto steps = AsSteps(c, /*appended=*/queries, /*page_tokens=*/128, /*world=*/1);
-  ASSIGN_OR_RETURN(PageMemory pages, NewPages(steps[0].ToProblem(), 0, device.backend));
-  Outputs outputs;
-  for (const Case& step : steps) {
-    const Problem problem = step.ToProblem();
-    // A copy takes the last page's place, as it does after a fork.
-    const int64_t bytes = problem.pages.back().keys.size() * 2 * dim * SizeOf(dtype);
-    ASSIGN_OR_RETURN(pages.back(),
-                     device.backend.NewPage(bytes, std::span(pages.back().get(), bytes)));
-    ASSIGN_OR_RETURN(outputs, Run(device, step, problem,
-                                  MakePlanner(problem, {Strategy::kPassQueries}, 1)(0), pages));
-  }
+  ASSIGN_OR_RETURN(const Outputs outputs, RunStep(device, c, /*appended=*/queries));
   return Verdict(Oracle(c, 4).Judge(outputs, weights_are_rounded), c);
 }
 
@@ -116,6 +123,25 @@ absl::Status CheckMergeKernel(Device device) {
   return Verdict(Oracle(whole).Judge(merged), parts);
 }
 
+absl::Status JudgeLibrary(const Case& c, const Outputs& outputs) {
+  const Oracle oracle(c, /*every=*/c.Find("dout") != nullptr ? 1 : 4);
+  return Verdict(oracle.Judge(outputs, /*weights_are_rounded=*/true, PartialRoundings(c)), c);
+}
+
+// A packed case, with NaN in one token's first head of a tensor, if it has one of that name.
+absl::Status CheckSpoilt(Device device, Case c, const std::string& name, int64_t token,
+                         bool apart) {
+  if (const auto found = c.tensors.find(name); found != c.tensors.end()) {
+    const std::vector<int64_t>& shape = found->second.info.shape;
+    for (int64_t d = 0; d < shape[2]; ++d) found->second.Set(token * shape[1] * shape[2] + d, NAN);
+  }
+  const Problem problem = c.ToProblem();
+  Schedule schedule = MakePlanner(problem, {Strategy::kHeads}, 1)(0);
+  if (apart) SetResultApart(schedule);
+  ASSIGN_OR_RETURN(const Outputs outputs, Run(device, c, problem, schedule));
+  return JudgeLibrary(c, outputs);
+}
+
 }  // namespace
 
 absl::Status CheckKernels(Backend& backend, Transport& transport, bool weights_are_rounded) {
@@ -133,6 +159,7 @@ absl::Status CheckKernels(Backend& backend, Transport& transport, bool weights_a
         RETURN_IF_ERROR(Check(device, Oracle::MakeBackward(forward), weights_are_rounded));
       RETURN_IF_ERROR(CheckStep(device, dtype, dim, /*queries=*/1, weights_are_rounded));
     }
+    RETURN_IF_ERROR(CheckStep(device, dtype, /*dim=*/328, /*queries=*/1, weights_are_rounded));
     // More rows than a decode kernel has, and too many queries to split the keys.
     for (const int64_t queries : {5, 17})
       RETURN_IF_ERROR(CheckStep(device, dtype, /*dim=*/32, queries, weights_are_rounded));
@@ -140,16 +167,44 @@ absl::Status CheckKernels(Backend& backend, Transport& transport, bool weights_a
   return CheckMergeKernel(device);
 }
 
-absl::Status CheckLargeBlocks(Backend& backend, Transport& transport, int64_t side) {
-  for (const DType dtype : {DType::kFloat16, DType::kBFloat16}) {
-    const Case c = MakeCase({.queries = side + 5,
-                             .keys = 2 * side + 12,
-                             .heads = 4,
-                             .kv_heads = 2,
-                             .head_dim = 128,
-                             .dtype = dtype},
-                            {.causal = true});
-    RETURN_IF_ERROR(Check({backend, transport}, c, /*weights_are_rounded=*/true, 1 + side / 40));
+absl::Status CheckFamily(Backend& backend, Transport& transport, const KernelTraits& family,
+                         int64_t tile) {
+  const Device device{backend, transport};
+  const auto needs = [&](Feature feature) { return family.needs.HasAny({feature}); };
+  for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
+    if (dtype == DType::kFloat16 && family.refuses.HasAny({Feature::kFloat16})) continue;
+    // The last tile + 1 queries of a sequence see its last key.
+    const std::vector<int64_t> queries = {2 * tile + 3, tile + 9},
+                               keys = {2 * tile + 3, 2 * tile + 5};
+    const int64_t dim = needs(Feature::kHeadsTo512) ? 320 : 64;
+    Case c = MakeCase({.batch = 0,
+                       .queries = queries[0] + queries[1],
+                       .keys = keys[0] + keys[1],
+                       .heads = 2,
+                       .kv_heads = 1,
+                       .head_dim = dim,
+                       .dtype = dtype},
+                      {.window_right = tile});
+    AddBoundaries(c, "cu_seqlens_q", queries);
+    AddBoundaries(c, "cu_seqlens_k", keys);
+    if (needs(Feature::kWindow)) c.options.window_left = tile;
+    if (needs(Feature::kSoftcap)) c.options.softcap = 30;
+    if (needs(Feature::kAlibi))
+      c.Add({"alibi_slopes", DType::kFloat32, {2}}, [](int64_t h) { return h == 0 ? 0.3 : 0.01; });
+    if (needs(Feature::kBackward)) c = Oracle::MakeBackward(c);
+
+    RETURN_IF_ERROR(CheckSpoilt(device, c, "", 0, /*apart=*/true));
+    if (dtype == DType::kFloat16) continue;
+    // The NaN is at the border of the two sequences, where each hides some keys from some queries.
+    if (needs(Feature::kBackward)) {
+      RETURN_IF_ERROR(CheckSpoilt(device, c, "dout", queries[0], /*apart=*/false));
+      continue;
+    }
+    RETURN_IF_ERROR(CheckSpoilt(device, c, "v", keys[0], /*apart=*/false));
+    RETURN_IF_ERROR(CheckSpoilt(device, c, "v", keys[0] - 1, /*apart=*/true));
+    RETURN_IF_ERROR(CheckSpoilt(device, c, "k", keys[0] - 1, /*apart=*/false));
+    ASSIGN_OR_RETURN(const Outputs outputs, RunStep(device, c, /*appended=*/tile));
+    RETURN_IF_ERROR(JudgeLibrary(c, outputs));
   }
   return absl::OkStatus();
 }

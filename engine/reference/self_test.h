@@ -6,6 +6,8 @@
 #include <cstdint>
 
 #include "absl/status/status.h"
+#include "engine/problem/kernel_traits.h"
+#include "engine/reference/cases.h"
 #include "engine/runtime/backend.h"
 #include "engine/runtime/transport.h"
 
@@ -15,9 +17,13 @@ namespace ringfold::reference {
 // and the decode, copy and merge kernels, against float64. The transport need not be connected.
 absl::Status CheckKernels(Backend& backend, Transport& transport, bool weights_are_rounded);
 
-// Checks 16-bit requests that hold a causal square and a dense block of `side` tokens, and a
-// ragged rest.
-absl::Status CheckLargeBlocks(Backend& backend, Transport& transport, int64_t side);
+// Checks requests that have what a library's family needs: packed, paged and ragged, with both
+// edges of a band, and with NaN where some rows must not see it. Its tiles have `tile` rows.
+absl::Status CheckFamily(Backend& backend, Transport& transport, const KernelTraits& family,
+                         int64_t tile);
+
+// How often a library may round a partial result: an out, or a head's dk and then its group's.
+inline int PartialRoundings(const Case& c) { return c.Find("dout") != nullptr ? 2 : 1; }
 
 // Passes a known pattern between every two ranks. That also connects them all, so that no request
 // has to. Every rank must call it.

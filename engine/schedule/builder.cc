@@ -11,7 +11,6 @@
 namespace ringfold {
 namespace {
 
-constexpr int64_t kAlignment = 256;
 constexpr int64_t kResidentOffset = int64_t{1} << 60;
 
 // First-fit allocation in an unbounded address space.
@@ -216,7 +215,7 @@ void ScheduleBuilder::PlaceBuffers() {
   Arena arena;
   for (const Change& change : changes) {
     Buffer& placed = schedule_.buffers[change.id];
-    const int64_t room = RoundUp(std::max(room_[change.id], placed.bytes()), kAlignment);
+    const int64_t room = RoundUp(std::max(room_[change.id], placed.bytes()), kBufferAlignment);
     if (change.is_birth) {
       placed.offset = arena.Take(room);
       schedule_.workspace_bytes =

@@ -1,9 +1,11 @@
 #include "engine/schedule/schedule.h"
 
+#include <algorithm>
 #include <array>
 #include <utility>
 
 #include "absl/functional/overload.h"
+#include "engine/base/util.h"
 
 namespace ringfold {
 
@@ -84,6 +86,32 @@ PartialFormat FormatOf(const Problem& problem, size_t partial) {
 
 int64_t BytesOf(const Schedule& schedule, const Exchange::Message& message) {
   return schedule.buffers[message.buffer].BytesOf(message.offsets).size();
+}
+
+const Finish* FinishOfSoleAttend(const Schedule& schedule) {
+  const auto attends = [](const Step& step) {
+    return std::holds_alternative<Attend>(step.operation);
+  };
+  if (std::ranges::count_if(schedule.steps, attends) != 1) return nullptr;
+  const auto next = std::ranges::find_if(schedule.steps, attends) + 1;
+  return next == schedule.steps.end() ? nullptr : std::get_if<Finish>(&next->operation);
+}
+
+void SetResultApart(Schedule& schedule) {
+  const Finish* finish = FinishOfSoleAttend(schedule);
+  if (finish == nullptr || HasResultApart(schedule)) return;
+  Buffer& result = schedule.buffers[finish->out];
+  result.offset = RoundUp(schedule.workspace_bytes, kBufferAlignment);
+  schedule.workspace_bytes = result.offset + result.bytes();
+}
+
+bool HasResultApart(const Schedule& schedule) {
+  const Finish* finish = FinishOfSoleAttend(schedule);
+  if (finish == nullptr) return false;
+  const Buffer& result = schedule.buffers[finish->out];
+  return std::ranges::all_of(schedule.buffers, [&](const Buffer& other) {
+    return &other == &result || other.resident || other.offset + other.bytes() <= result.offset;
+  });
 }
 
 void ShiftPeers(Schedule& schedule, int first_rank) {

@@ -52,6 +52,8 @@ struct Buffer {
   }
 };
 
+inline constexpr int64_t kBufferAlignment = 256;
+
 using BufferId = int;  // An index into Schedule::buffers.
 inline constexpr BufferId kNoBuffer = -1;
 
@@ -202,6 +204,13 @@ struct PartialFormat {
 PartialFormat FormatOf(const Problem& problem, size_t partial);
 
 int64_t BytesOf(const Schedule& schedule, const Exchange::Message& message);
+
+// If a schedule's only Attend is followed by its Finish, that Finish. Otherwise null.
+const Finish* FinishOfSoleAttend(const Schedule& schedule);
+// Gives the result of such a Finish memory of its own, at the workspace's end. The Attend's kernel
+// can then write the result itself, which saves two passes over the state.
+void SetResultApart(Schedule& schedule);
+bool HasResultApart(const Schedule& schedule);
 
 // Fits a schedule to ranks that begin at `first_rank` of a larger group.
 void ShiftPeers(Schedule& schedule, int first_rank);

@@ -2,7 +2,10 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
+#include <utility>
 
+#include "absl/container/inlined_vector.h"
 #include "engine/problem/visibility.h"
 
 namespace ringfold {
@@ -10,15 +13,41 @@ namespace {
 
 double Real(int64_t count) { return static_cast<double>(count); }
 
+// One direction of an exchange over one kind of link.
+class Link {
+ public:
+  Link(double rate, double hop_rate, double latency)
+      : rate_(rate), hop_rate_(hop_rate > 0 ? hop_rate : rate), latency_(latency) {}
+
+  // A peer's messages come one after another.
+  void Add(int peer, int64_t bytes) {
+    of_peer_ = (std::exchange(peer_, peer) == peer ? of_peer_ : 0) + bytes;
+    most_of_a_peer_ = std::max(most_of_a_peer_, of_peer_);
+    total_ += bytes;
+  }
+  double Seconds() const {
+    if (total_ == 0) return 0;
+    return latency_ + std::max(Real(total_) / rate_, Real(most_of_a_peer_) / hop_rate_);
+  }
+
+ private:
+  const double rate_, hop_rate_, latency_;
+  int peer_ = -1;
+  int64_t total_ = 0, of_peer_ = 0, most_of_a_peer_ = 0;
+};
+
 // One rank's two lanes, played forward in time.
 class RankClock {
  public:
-  RankClock(const Problem& problem, const Schedule& schedule, const Hardware& hardware, int rank,
+  RankClock(const Problem& problem, const Schedule& schedule, const Hardware& hardware,
+            const KernelChoice& choice, int rank, std::span<double> kernel_flops,
             std::vector<Span>* timeline)
       : problem_(problem),
         schedule_(schedule),
         hardware_(hardware),
+        choice_(choice),
         rank_(rank),
+        kernel_flops_(kernel_flops),
         timeline_(timeline) {}
 
   // Plays the round up to its exchange, and notes when the rank is ready for that.
@@ -34,20 +63,16 @@ class RankClock {
     const auto& exchange = std::get<Exchange>(next().operation);
     double start = ready_, seconds = 0;
     for (const auto* messages : {&exchange.sends, &exchange.receives}) {
-      double latency = 0, link = 0, network = 0;
+      Link link{hardware_.link_bytes, hardware_.link_hop_bytes, hardware_.link_latency};
+      Link network{hardware_.network_bytes, hardware_.network_hop_bytes, hardware_.network_latency};
       for (const Exchange::Message& message : *messages) {
         start = std::max(start, group[message.peer].ready_);
         const int64_t node = hardware_.node_size, bytes = BytesOf(schedule_, message);
-        if (node == 0 || message.peer / node == rank_ / node) {
-          link += Real(bytes) / hardware_.link_bytes;
-          latency = std::max(latency, hardware_.link_latency);
-        } else {
-          network += Real(bytes) / hardware_.network_bytes;
-          latency = std::max(latency, hardware_.network_latency);
-        }
+        (node == 0 || message.peer / node == rank_ / node ? link : network)
+            .Add(message.peer, bytes);
         if (messages == &exchange.sends) sent_bytes_ += bytes;
       }
-      seconds = std::max(seconds, latency + std::max(link, network));
+      seconds = std::max({seconds, link.Seconds(), network.Seconds()});
     }
     if (!hardware_.overlaps) free_[kComputeLane] += seconds;
     busy_ += seconds;
@@ -115,28 +140,48 @@ class RankClock {
   }
 
   double Seconds(const Attend& attend) {
-    int64_t pairs = 0, queries = 0, keys = 0;
-    ForEachBlock(problem_, buffer(attend.queries).tokens, buffer(attend.key_values).tokens,
+    struct Work {
+      int64_t pairs = 0, queries = 0, keys = 0;
+      Range last_queries;
+    };
+    absl::InlinedVector<Work, 16> by_kernel(hardware_.kernels.size());
+    const Buffer& key_values = buffer(attend.key_values);
+    ForEachBlock(problem_, buffer(attend.queries).tokens, key_values.tokens,
                  [&](const Block& block) {
-                   pairs += block.pairs();
-                   queries += block.band.QueriesSeeing(block.queries, block.keys).size();
-                   keys += block.keys.size();
+                   Work& work = by_kernel[choice_.For(block, key_values.resident)];
+                   work.pairs += block.pairs();
+                   work.keys += block.keys.size();
+                   // A kernel goes through a query's pages in one pass.
+                   if (std::exchange(work.last_queries, block.queries) != block.queries ||
+                       !key_values.resident)
+                     work.queries += block.band.QueriesSeeing(block.queries, block.keys).size();
                  });
     const Range heads = HeadsOf(problem_, schedule_, attend);
-    const int64_t query_rows = queries * heads.size(),
-                  key_rows = keys * problem_.KvHeadsOf(heads).size();
-    const double useful = Real(pairs) * Real(heads.size());
-    const double wasted = Real(query_rows + key_rows) * Real(hardware_.tile) / 2;
-    pairs_ += useful;
-    return (useful + wasted) * PairSeconds(problem_, hardware_) +
-           Streaming(query_rows * buffer(attend.state.out).row_bytes +
-                     key_rows * buffer(attend.key_values).row_bytes / 2);
+    double seconds = 0;
+    for (size_t i = 0; i < by_kernel.size(); ++i) {
+      const KernelTraits& kernel = hardware_.kernels[i];
+      const int64_t query_rows = by_kernel[i].queries * heads.size(),
+                    key_rows = by_kernel[i].keys * problem_.KvHeadsOf(heads).size();
+      if (query_rows == 0) continue;
+      const double useful = Real(by_kernel[i].pairs) * Real(heads.size());
+      const double wasted =
+          Real(query_rows + key_rows) * Real(kernel.tile > 0 ? kernel.tile : hardware_.tile) / 2;
+      pairs_ += useful;
+      kernel_flops_[i] += useful * Real(problem_.flops_per_pair());
+      seconds += (useful + wasted) * PairSeconds(problem_, hardware_, kernel) *
+                     std::max(1.0, Real(kernel.busy_rows) / Real(query_rows)) +
+                 Streaming(query_rows * buffer(attend.state.out).row_bytes +
+                           key_rows * key_values.row_bytes / 2);
+    }
+    return seconds;
   }
 
   const Problem& problem_;
   const Schedule& schedule_;
   const Hardware& hardware_;
+  const KernelChoice& choice_;
   int rank_;
+  std::span<double> kernel_flops_;  // Of the whole group.
   std::vector<Span>* timeline_;
 
   std::vector<double> ends_;  // Of the steps played so far.
@@ -168,20 +213,34 @@ void PriceTensors(std::span<const WireTensor> tensors, std::vector<Port> Schedul
 
 }  // namespace
 
-double PairSeconds(const Problem& problem, const Hardware& hardware) {
+double PairSeconds(const Problem& problem, const Hardware& hardware, const KernelTraits& kernel) {
   // The softmax costs each pair about as much as this many operations of the products. A hardware
   // profile's rates are for heads of 128, with that cost included.
   constexpr double kSoftmaxFlops = 48;
-  const double rate = problem.dtype == DType::kFloat32 ? hardware.float32_flops : hardware.flops;
+  const bool in_float32 = kernel.in_float32 || problem.dtype == DType::kFloat32;
+  const double rate = kernel.speed * (in_float32 ? hardware.float32_flops : hardware.flops);
   return (Real(problem.flops_per_pair()) + kSoftmaxFlops) * 512 / (512 + kSoftmaxFlops) / rate;
+}
+
+std::map<std::string, double> KernelShares(const Estimate& estimate, const Hardware& hardware) {
+  const double total = std::reduce(estimate.kernel_flops.begin(), estimate.kernel_flops.end());
+  std::map<std::string, double> shares;
+  for (size_t i = 0; i < estimate.kernel_flops.size(); ++i) {
+    if (estimate.kernel_flops[i] > 0)
+      shares[hardware.kernels[i].kernel] += estimate.kernel_flops[i] / total;
+  }
+  return shares;
 }
 
 Estimate Predict(const Problem& problem, std::span<const Schedule> schedules,
                  const Hardware& hardware, std::vector<Span>* timeline) {
   Estimate estimate;
+  estimate.kernel_flops.resize(hardware.kernels.size());
+  const KernelChoice choice(problem, hardware.kernels);
   std::vector<RankClock> group;
   for (const Schedule& schedule : schedules) {
-    group.emplace_back(problem, schedule, hardware, static_cast<int>(group.size()), timeline);
+    group.emplace_back(problem, schedule, hardware, choice, static_cast<int>(group.size()),
+                       estimate.kernel_flops, timeline);
     estimate.workspace_bytes = std::max(estimate.workspace_bytes, schedule.workspace_bytes);
   }
   estimate.round_seconds.resize(schedules.front().rounds);

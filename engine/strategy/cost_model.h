@@ -4,7 +4,9 @@
 #define RINGFOLD_ENGINE_STRATEGY_COST_MODEL_H_
 
 #include <cstdint>
+#include <map>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "engine/schedule/schedule.h"
@@ -21,12 +23,16 @@ struct Estimate {
   int64_t client_bytes = 0;
   int64_t workspace_bytes = 0;        // The largest rank's.
   std::vector<double> round_seconds;  // The most that any rank is busy in each round.
+  std::vector<double> kernel_flops;   // By the index in Hardware::kernels.
 
   double seconds() const { return run_seconds + client_seconds; }
 };
 
 // For one query and one key of one head.
-double PairSeconds(const Problem& problem, const Hardware& hardware);
+double PairSeconds(const Problem& problem, const Hardware& hardware, const KernelTraits& kernel);
+
+// Each kernel's share of the FLOPs, by its name. Those that have none are left out.
+std::map<std::string, double> KernelShares(const Estimate& estimate, const Hardware& hardware);
 
 // Also appends the predicted steps to `timeline`, if it is given.
 Estimate Predict(const Problem& problem, std::span<const Schedule> schedules,

@@ -18,7 +18,8 @@ double SharedSeconds(const Problem& problem, const Hardware& hardware) {
   for (const auto* tensors : {&problem.inputs, &problem.outputs}) {
     for (const WireTensor& tensor : *tensors) bytes += static_cast<double>(tensor.info.bytes());
   }
-  return pairs * PairSeconds(problem, hardware) + bytes / hardware.client_bytes / 2;
+  const KernelTraits& kernel = hardware.kernels[KernelChoice(problem, hardware.kernels).first()];
+  return pairs * PairSeconds(problem, hardware, kernel) + bytes / hardware.client_bytes / 2;
 }
 
 }  // namespace

@@ -15,8 +15,8 @@ std::optional<Hardware> HardwareNamed(std::string_view name) {
   }
   // docs/planning.md gives the reason for each figure.
   Hardware h100{.name = std::string(name),
-                .flops = 600e12,
-                .float32_flops = 10e12,
+                .flops = kH100Flops,
+                .float32_flops = kH100Float32Flops,
                 .tile = 128,
                 .copy_bytes = 1.3e12,
                 .link_bytes = 360e9,

@@ -27,6 +27,22 @@ absl::Status CheckDegree(Strategy strategy, int world) {
   return absl::OkStatus();
 }
 
+// Kernels that plan slowly are libraries', and cannot fold into a state. Where memory allows, they
+// are let write the result instead. The bits are the same.
+Plan SuitedToKernels(Plan plan, const Problem& problem, const Hardware& hardware) {
+  for (size_t i = 0; i < hardware.kernels.size(); ++i)
+    plan.plans_slowly |= hardware.kernels[i].plans_slowly && plan.estimate.kernel_flops[i] > 0;
+  if (!plan.plans_slowly || problem.is_backward()) return plan;
+  Plan apart = plan;
+  apart.has_results_apart = true;
+  for (Schedule& schedule : apart.schedules) {
+    SetResultApart(schedule);
+    apart.estimate.workspace_bytes =
+        std::max(apart.estimate.workspace_bytes, schedule.workspace_bytes);
+  }
+  return Fits(apart.estimate, hardware) ? apart : plan;
+}
+
 }  // namespace
 
 absl::StatusOr<std::vector<Strategy>> Candidates(const Problem& problem, Strategy wanted,
@@ -83,7 +99,7 @@ absl::StatusOr<Plan> ChoosePlan(const Problem& problem, Strategy strategy, int w
     }
     if (IsBetter(plan.estimate, best ? &best->estimate : nullptr, hardware)) best = std::move(plan);
   }
-  if (best) return *std::move(best);
+  if (best) return SuitedToKernels(*std::move(best), problem, hardware);
   return absl::ResourceExhaustedError(absl::StrCat(
       "the request is too large: it needs ", FormatBytes(least_bytes), " on one of the ", world,
       " workers",

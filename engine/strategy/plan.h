@@ -15,6 +15,8 @@ struct Plan {
   Strategy strategy;  // Never kAuto, and with the degree that a hybrid has.
   std::vector<Schedule> schedules;
   Estimate estimate;
+  bool plans_slowly = false;       // Whether a kernel that it uses does.
+  bool has_results_apart = false;  // Whether the schedules have been through SetResultApart.
 };
 
 // What `wanted` may stand for: itself, with its degree, or for kAuto all that are worth weighing.

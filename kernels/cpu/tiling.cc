@@ -58,11 +58,11 @@ Tiling::Tiling(const Addresses& addresses, const Attend& attend)
   const int64_t most_stacked = backward ? 1 : MostStackedTiles();
 
   const Buffer &queries = at_.buffer(attend.queries), &keys = at_.buffer(attend.key_values);
-  for (const WaveBlock& patch : backward
-                                    ? CutIntoCells(problem_, queries.tokens, keys.tokens,
-                                                   most_tokens, std::min(most_keys, kBackwardKeys))
-                                    : CutIntoPatches(problem_, queries.tokens, keys.tokens,
-                                                     most_tokens, most_keys, keys.resident)) {
+  for (const WaveBlock& patch :
+       backward ? CutIntoCells(BlocksOf(problem_, queries.tokens, keys.tokens), most_tokens,
+                               std::min(most_keys, kBackwardKeys))
+                : CutIntoPatches(problem_, BlocksOf(problem_, queries.tokens, keys.tokens),
+                                 most_tokens, most_keys, keys.resident)) {
     if (!backward && patch.queries.size() <= kMostNarrowQueries) {
       AddSplits(patch);
     } else {

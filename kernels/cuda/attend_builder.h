@@ -1,67 +1,63 @@
-// What all the ways to run an Attend share: the choice of kernel, patches, and batches.
+// What all the ways to run our own kernels share: the choice of entry point, patches, and batches.
 
 #ifndef RINGFOLD_KERNELS_CUDA_ATTEND_BUILDER_H_
 #define RINGFOLD_KERNELS_CUDA_ATTEND_BUILDER_H_
 
-#include <bit>
 #include <vector>
 
-#include "engine/problem/visibility.h"
-#include "kernels/cuda/compile_context.h"
+#include "kernels/cuda/attention_kernel.h"
+#include "kernels/cuda/kernel_table.h"
 
 namespace ringfold::cuda {
 
 // Gathers patches until its user launches them.
 class AttendBuilder {
  public:
-  // The Attend must have some heads.
-  AttendBuilder(const CompileContext& context, const Attend& attend);
+  // It uses tensor cores unless the family's rate is that of float32.
+  AttendBuilder(const AttendTask& task, const KernelTraits& family);
 
-  const CompileContext& context() const { return c_; }
-  const Attend& attend() const { return attend_; }
-  Range heads() const { return heads_; }
-  Range kv_heads() const { return kv_heads_; }
+  const AttendTask& task() const { return task_; }
   bool has_extras() const { return has_extras_; }
-  bool uses_tensor_cores() const { return uses_tensor_cores_; }
   // The most queries, and the most keys, that a chain may have. It is a power of two.
   int64_t side() const;
+  // The blocks of threads that a launch with folded heads has for so many queries.
+  int64_t FoldedBlocks(Role role, int64_t queries) const;
 
-  // The block must lie within a page, if its keys are resident.
-  Patch& Add(const Block& block);
+  // The block must lie within a page, if its keys are paged.
+  Patch& Add(const Block& block) {
+    return Add(block, task_.at(block.queries.begin, block.keys.begin, task_.heads.begin));
+  }
+  Patch& Add(const Block& block, const Operands<Address>& at);
   bool empty() const { return patches_.empty(); }
   // Whether the patches are enough for a batch.
   bool is_full() const;
 
   // A launch over the patches. With `folds`, heads that read the same keys share a block.
   KernelLaunch LaunchOf(Role role, bool folds = false);
+  // All that patches need which are neither chained nor folded, forward or backward.
+  std::vector<Launch> Launches();
   // Makes a batch of launches over the patches, and forgets those.
   void EndBatch(std::vector<Launch> launches);
-  // Adds a batch that has nothing to do with the patches.
-  void AddBatch(std::vector<Launch> launches, double pairs);
 
-  std::vector<Batch> Build() &&;
+  AttendPlan Build() && { return {std::move(batches_)}; }
 
  private:
-  bool SuitsTensorCores() const;
+  struct Grid {
+    int64_t fold, tile_tokens, blocks_per_tile;
+  };
+  Grid GridOf(Role role, bool folds) const;
   int KernelFor(Role role) const;
 
-  const CompileContext& c_;
+  const AttendTask& task_;
   const Problem& problem_;
-  const Attend& attend_;
-  const Range heads_, kv_heads_;
   const bool has_extras_, uses_tensor_cores_;
-  const double batch_pairs_;
+  const double pair_seconds_;
 
   std::vector<Batch> batches_;
-  double total_pairs_ = 0;
-  std::vector<Patch> patches_;  // With their cost in pairs, and a bound on their blocks.
-  double pairs_ = 0;
+  std::vector<Patch> patches_;  // With their cost, and a bound on their blocks.
+  double seconds_ = 0;
   int64_t blocks_ = 0;
 };
-
-inline int64_t PowerOfTwoIn(int64_t value) {
-  return static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(value)));
-}
 
 }  // namespace ringfold::cuda
 

@@ -9,7 +9,7 @@
 
 namespace ringfold::cuda {
 
-std::vector<Batch> CompileAttend(const CompileContext& context, const Attend& attend);
+std::vector<Batch> CompileAttend(CompileContext& context, const Attend& attend);
 
 }  // namespace ringfold::cuda
 

@@ -8,31 +8,36 @@ namespace ringfold::cuda {
 namespace {
 
 constexpr int64_t kMostDecodeQueries = 16;
-// Enough blocks to fill a large GPU twice over, each with enough keys to pay for its epilogue.
-constexpr int64_t kWantedBlocks = 1024;
+// Enough blocks to fill a GPU twice over, each with enough keys to pay for its epilogue.
+constexpr int64_t kBlocksPerMultiprocessor = 8;
+// More of the scratch memory would only be more to merge.
+constexpr int64_t kMostSplitBytes = int64_t{128} << 20;
 constexpr int64_t kLeastSplitKeys = 256, kMostSplitKeys = 8192, kKeyMultiple = 64;
 
 // Blocks with the same queries.
 using Chain = std::vector<Block>;
 
 // One for each sequence and run of queries, with all the keys that they see.
-std::vector<Chain> WholeChains(const AttendBuilder& builder, const IndexSet& queries) {
-  const CompileContext& c = builder.context();
+std::vector<Chain> WholeChains(std::span<const Block> blocks) {
   std::vector<Chain> chains;
-  ForEachBlock(c.problem, queries, c.buffer(builder.attend().key_values).tokens,
-               [&](const Block& block) {
-                 if (chains.empty() || chains.back()[0].queries != block.queries)
-                   chains.emplace_back();
-                 chains.back().push_back(block);
-               });
+  for (const Block& block : blocks) {
+    if (chains.empty() || chains.back()[0].queries != block.queries) chains.emplace_back();
+    chains.back().push_back(block);
+  }
   return chains;
+}
+
+int64_t KeysOf(const Chain& chain) {
+  int64_t keys = 0;
+  for (const Block& block : chain) keys += block.keys.size();
+  return keys;
 }
 
 // Cuts what some of a chain's queries see into chains of `most_keys`, with no block in two pages.
 std::vector<Chain> Cut(const AttendBuilder& builder, const Chain& whole, Range queries,
                        int64_t most_keys) {
-  const Problem& problem = builder.context().problem;
-  const bool paged = builder.context().buffer(builder.attend().key_values).resident;
+  const Problem& problem = builder.task().problem;
+  const bool paged = builder.task().keys_are_paged;
   std::vector<Chain> chains;
   int64_t room = 0;
   for (Block block : whole) {
@@ -58,10 +63,11 @@ class Decoder {
  public:
   Decoder(AttendBuilder& builder, Role role)
       : builder_(builder),
-        c_(builder.context()),
+        task_(builder.task()),
         role_(role),
-        state_heads_(c_.buffer(builder.attend().state.out).heads.size()),
-        most_rows_(kSplitScratchBytes / (4 * (c_.problem.value_dim + 1))) {}
+        state_heads_(task_.strides.stats.token / task_.strides.stats.head),
+        most_rows_(std::min(kMostSplitBytes, task_.resources.scratch_bytes) /
+                   (4 * (task_.problem.value_dim + 1))) {}
 
   void Add(const Chain& whole, int64_t split_keys) {
     const Range queries = whole[0].queries;
@@ -75,10 +81,10 @@ class Decoder {
         Patch& patch = builder_.Add(block);
         patch.continues_chain = &block != chain.data();
         if (is_first) continue;
-        patch.out = NextOut();
-        patch.lse = NextLse();
+        patch.at.sums = NextOut();
+        patch.at.stats = NextLse();
       }
-      if (!std::exchange(is_first, false)) TakeSlot(queries);
+      if (!std::exchange(is_first, false)) TakeSlot(chain[0]);
     }
   }
 
@@ -86,35 +92,35 @@ class Decoder {
     if (builder_.empty()) return;
     const KernelLaunch attend = builder_.LaunchOf(role_, /*folds=*/true);
     if (records_.empty()) return builder_.EndBatch({attend});
-    const SplitParams params{c_.Add(records_), Small(std::ssize(records_)),
-                             Small(builder_.heads().size()), Small(state_heads_),
-                             Small(c_.problem.value_dim)};
+    const SplitParams params{task_.table.Add(records_), Small(std::ssize(records_)),
+                             Small(task_.heads.size()), Small(state_heads_),
+                             Small(task_.problem.value_dim)};
     builder_.EndBatch({ClearLaunch{LseAt(0), std::exchange(rows_, 0)}, attend,
                        KernelLaunch{kMergeSplitsKernel, std::exchange(blocks_, 0), params}});
     records_.clear();
   }
 
  private:
-  Address OutAt(int64_t row) const { return c_.scratch + 4 * row * c_.problem.value_dim; }
+  Address OutAt(int64_t row) const {
+    return task_.resources.scratch + 4 * row * task_.problem.value_dim;
+  }
   Address LseAt(int64_t row) const { return OutAt(most_rows_) + 4 * row; }
   Address NextOut() const { return OutAt(rows_); }
   Address NextLse() const { return LseAt(rows_); }
 
-  void TakeSlot(Range queries) {
-    const State state = builder_.attend().state;
-    const Range heads = builder_.heads();
-    const Address out = c_.Row(state.out, queries.begin, heads.begin);
-    if (records_.empty() || records_.back().out != out) {
-      records_.push_back({blocks_, out, c_.Row(state.lse, queries.begin, heads.begin), NextOut(),
-                          NextLse(), Small(queries.size())});
-      blocks_ += queries.size() * heads.size();
+  void TakeSlot(const Block& block) {
+    const Range queries = block.queries;
+    const Operands<Address> at = task_.at(queries.begin, block.keys.begin, task_.heads.begin);
+    if (records_.empty() || records_.back().out != at.sums) {
+      records_.push_back({blocks_, at.sums, at.stats, NextOut(), NextLse(), Small(queries.size())});
+      blocks_ += queries.size() * task_.heads.size();
     }
     ++records_.back().count;
     rows_ += queries.size() * state_heads_;
   }
 
   AttendBuilder& builder_;
-  const CompileContext& c_;
+  const AttendTask& task_;
   const Role role_;
   const int64_t state_heads_, most_rows_;
   std::vector<Splits> records_;  // Of the batch under way, with their slots' rows and their blocks.
@@ -123,39 +129,49 @@ class Decoder {
 
 }  // namespace
 
-IndexSet AddDecodeSteps(AttendBuilder& builder) {
-  const CompileContext& c = builder.context();
-  const IndexSet& queries = c.buffer(builder.attend().queries).tokens;
-  std::vector<Chain> chains = WholeChains(builder, queries);
-  std::erase_if(chains,
-                [](const Chain& chain) { return chain[0].queries.size() > kMostDecodeQueries; });
-  IndexSet taken;
-  int64_t keys = 0;
-  for (const Chain& chain : chains) {
-    taken.Append(chain[0].queries);
-    for (const Block& block : chain) keys += block.keys.size();
-  }
-  const int64_t split_keys =
-      std::clamp(RoundUp(keys * builder.kv_heads().size() / kWantedBlocks, kKeyMultiple),
-                 kLeastSplitKeys, kMostSplitKeys);
-
+std::vector<Block> AddDecodeSteps(AttendBuilder& builder, std::span<const Block> blocks) {
+  const AttendTask& task = builder.task();
+  const int64_t group = std::min(task.problem.group(), task.heads.size());
   // More rows than the decode kernel has go to the one with taller tiles, folded all the same.
-  const int64_t group = std::min(c.problem.group(), builder.heads().size());
+  const auto role_of = [&](const Chain& chain) {
+    return chain[0].queries.size() * group <= kDecodeRows ? Role::kDecode : Role::kExtras;
+  };
+  const auto width_of = [&](const Chain& chain) {
+    return builder.FoldedBlocks(role_of(chain), chain[0].queries.size());
+  };
+  std::vector<Chain> all = WholeChains(blocks), chains;
+  int64_t width = 0, work = 0;
+  for (const Chain& chain : all) width += width_of(chain);
+  std::vector<Block> others;
+  for (Chain& chain : all) {
+    const int64_t queries = chain[0].queries.size();
+    if (queries <= kMostDecodeQueries ||
+        (width < task.resources.multiprocessors &&
+         KeysOf(chain) >= 8 * std::max(queries, kLeastSplitKeys))) {
+      work += KeysOf(chain) * width_of(chain);
+      chains.push_back(std::move(chain));
+    } else {
+      others.insert(others.end(), chain.begin(), chain.end());
+    }
+  }
+  const int64_t wanted_blocks = kBlocksPerMultiprocessor * task.resources.multiprocessors;
+  const int64_t split_keys =
+      std::clamp(RoundUp(work / wanted_blocks, kKeyMultiple), kLeastSplitKeys, kMostSplitKeys);
+
   for (const Role role : {Role::kDecode, Role::kExtras}) {
     Decoder decoder(builder, role);
     for (const Chain& chain : chains) {
-      if ((chain[0].queries.size() * group <= kDecodeRows) == (role == Role::kDecode))
-        decoder.Add(chain, split_keys);
+      if (role_of(chain) == role) decoder.Add(chain, split_keys);
     }
     decoder.Flush();
   }
-  return Subtract(queries, taken);
+  return others;
 }
 
-void AddPagedPrefill(AttendBuilder& builder, const IndexSet& queries) {
+void AddPagedPrefill(AttendBuilder& builder, std::span<const Block> blocks) {
   std::vector<std::vector<Chain>> waves;  // The chains of one have no query in common.
   const int64_t side = builder.side();
-  for (const Chain& whole : WholeChains(builder, queries)) {
+  for (const Chain& whole : WholeChains(blocks)) {
     const Range all = whole[0].queries;
     for (int64_t query = all.begin; query < all.end; query += side) {
       std::vector<Chain> chains = Cut(builder, whole, Intersect(all, {query, query + side}), side);

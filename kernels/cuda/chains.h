@@ -7,12 +7,11 @@
 
 namespace ringfold::cuda {
 
-// Adds the sequences that have few queries. Their keys are split among many blocks, whose results
-// are then merged in order. Returns the other queries.
-IndexSet AddDecodeSteps(AttendBuilder& builder);
+// Adds the blocks that have too few queries to fill the GPU. Their keys are split among many blocks
+// of threads, whose results are then merged in order. Returns the others.
+std::vector<Block> AddDecodeSteps(AttendBuilder& builder, std::span<const Block> blocks);
 
-// Adds `queries` against resident keys.
-void AddPagedPrefill(AttendBuilder& builder, const IndexSet& queries);
+void AddPagedPrefill(AttendBuilder& builder, std::span<const Block> blocks);
 
 }  // namespace ringfold::cuda
 

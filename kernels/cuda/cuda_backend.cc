@@ -1,6 +1,8 @@
 #include "kernels/cuda/cuda_backend.h"
 
+#include <algorithm>
 #include <array>
+#include <atomic>
 #include <bit>
 #include <utility>
 
@@ -20,6 +22,7 @@ struct Runtime {
   std::array<CUfunction, kKernelCount> functions = {};
   std::unique_ptr<Memory> memory;
   Memory::Allocation scratch;
+  mutable std::atomic<int64_t> batches_done = 0;
   // Last, so that they finish first.
   std::array<std::unique_ptr<CudaStream>, kLanes> streams;
 };
@@ -54,18 +57,22 @@ class CudaWorkspace final : public Workspace {
 
  private:
   void Queue(const void* operation, Portion portion = {}) {
-    stream_.Launch([this, batches = program_.BatchesOf(operation, portion)]() -> absl::Status {
-      for (const Batch& batch : batches) {
+    const std::span<const Batch> batches = program_.BatchesOf(operation, portion);
+    for (const Batch& batch : batches) {
+      // However slow a slice is, it then cannot look like one that hangs.
+      if (&batch != batches.data())
+        stream_.Notify([&done = runtime_.batches_done](const absl::Status&) { ++done; });
+      stream_.Launch([this, &batch]() -> absl::Status {
         for (const cuda::Launch& launch : batch.launches) {
           RETURN_IF_ERROR(std::visit([this](const auto& which) { return Start(which); }, launch));
         }
-      }
-      return absl::OkStatus();
-    });
+        return absl::OkStatus();
+      });
+    }
   }
 
-  absl::Status Start(const VendorLaunch& launch) const {
-    return launch.plan->Launch(launch.arguments, stream_.handle());
+  absl::Status Start(const LibraryLaunch& launch) const {
+    return launch(Memory::AddressOf(table_), stream_.handle());
   }
 
   absl::Status Start(const ClearLaunch& launch) const {
@@ -91,7 +98,8 @@ class CudaWorkspace final : public Workspace {
 
 class CudaBackend final : public Backend {
  public:
-  CudaBackend(Gpu gpu, VendorPath vendor) : vendor_(std::move(vendor)), runtime_{std::move(gpu)} {}
+  CudaBackend(Gpu gpu, KernelSet kernels)
+      : kernels_(std::move(kernels)), runtime_{std::move(gpu)} {}
   ~CudaBackend() override { runtime_.gpu.MakeCurrent().IgnoreError(); }
 
   absl::Status Open(const BackendOptions& options) {
@@ -115,21 +123,25 @@ class CudaBackend final : public Backend {
     ASSIGN_OR_RETURN(runtime_.streams[kCommunicationLane],
                      CudaStream::Create(gpu, family, /*high_priority=*/true));
     ASSIGN_OR_RETURN(auto copy_stream, CudaStream::Create(gpu, family, /*high_priority=*/false));
-    const int64_t scratch_bytes =
-        vendor_.attention ? kVendorWorkspaceBytes + vendor_.scratch_bytes : kSplitScratchBytes;
-    ASSIGN_OR_RETURN(runtime_.memory, Memory::Create(gpu, std::move(copy_stream),
-                                                     options.reserved_bytes + scratch_bytes));
-    ASSIGN_OR_RETURN(runtime_.scratch, runtime_.memory->Allocate(scratch_bytes));
-    return absl::OkStatus();
+    ASSIGN_OR_RETURN(runtime_.memory,
+                     Memory::Create(gpu, std::move(copy_stream),
+                                    options.reserved_bytes + options.scratch_bytes));
+    ASSIGN_OR_RETURN(runtime_.scratch, runtime_.memory->Allocate(options.scratch_bytes));
+    resources_ = {gpu.facts().multiprocessors, Memory::AddressOf(runtime_.scratch),
+                  options.scratch_bytes};
+
+    size_t free = 0, total = 0;
+    RETURN_IF_ERROR(RINGFOLD_CUDA(gpu, cuMemGetInfo, &free, &total));
+    if (std::cmp_greater_equal(free, options.spare_bytes)) return absl::OkStatus();
+    return absl::ResourceExhaustedError(
+        absl::StrCat("only ", FormatBytes(static_cast<int64_t>(free)), " would be left on GPU ",
+                     gpu.index(), ", and NCCL needs ", FormatBytes(options.spare_bytes)));
   }
 
-  std::string Describe() const override {
-    const GpuFacts& facts = runtime_.gpu.facts();
-    return absl::StrCat(facts.name, ", sm_", facts.major, facts.minor,
-                        vendor_.attention ? ", cuDNN" : "");
-  }
+  std::string Describe() const override { return cuda::Describe(runtime_.gpu, kernels_); }
 
   Stream& stream(Lane lane) override { return *runtime_.streams[lane]; }
+  int64_t activity() const override { return runtime_.batches_done; }
 
   absl::StatusOr<std::shared_ptr<std::byte>> NewPage(int64_t bytes,
                                                      std::span<const std::byte> from) override {
@@ -145,26 +157,34 @@ class CudaBackend final : public Backend {
     Memory& memory = *runtime_.memory;
     ASSIGN_OR_RETURN(Memory::Allocation data, memory.Allocate(schedule.workspace_bytes));
     Addresses addresses(problem, schedule, data.get(), std::move(pages));
-    Program program = Program::Compile(addresses, vendor_, Memory::AddressOf(runtime_.scratch));
-    ASSIGN_OR_RETURN(Memory::Allocation table, memory.Allocate(std::ssize(program.table)));
+    Program program = Program::Compile(addresses, kernels_, resources_);
+    ASSIGN_OR_RETURN(Memory::Allocation table, memory.Allocate(std::ssize(program.table.bytes())));
     program.Relocate(Memory::AddressOf(table));
-    const Piece whole{.rows = std::ssize(program.table), .row_bytes = 1, .stride = 1};
+    const Piece whole{.rows = std::ssize(program.table.bytes()), .row_bytes = 1, .stride = 1};
     if (whole.rows > 0)
-      RETURN_IF_ERROR(memory.Upload({&whole, 1}, program.table.data(), Memory::AddressOf(table)));
+      RETURN_IF_ERROR(
+          memory.Upload({&whole, 1}, program.table.bytes().data(), Memory::AddressOf(table)));
     return std::make_unique<CudaWorkspace>(runtime_, std::move(data), std::move(addresses),
                                            std::move(program), std::move(table));
   }
 
  private:
-  const VendorPath vendor_;
+  const KernelSet kernels_;
+  Resources resources_;
   Runtime runtime_;
 };
 
 }  // namespace
 
+std::string Describe(const Gpu& gpu, const KernelSet& kernels) {
+  const GpuFacts& facts = gpu.facts();
+  const bool has_cudnn = std::ranges::count(kernels.families, "cudnn", &KernelTraits::kernel) > 0;
+  return absl::StrCat(facts.name, ", sm_", facts.major, facts.minor, has_cudnn ? ", cuDNN" : "");
+}
+
 absl::StatusOr<std::unique_ptr<Backend>> CreateBackend(const Gpu& gpu,
                                                        const BackendOptions& options) {
-  auto backend = std::make_unique<CudaBackend>(gpu, options.vendor);
+  auto backend = std::make_unique<CudaBackend>(gpu, options.kernels);
   RETURN_IF_ERROR(backend->Open(options));
   return backend;
 }

@@ -2,18 +2,24 @@
 #define RINGFOLD_KERNELS_CUDA_CUDA_BACKEND_H_
 
 #include <memory>
+#include <string>
 
 #include "engine/cuda/gpu.h"
 #include "engine/runtime/backend.h"
-#include "kernels/cuda/launch.h"
+#include "kernels/cuda/kernel_set.h"
 
 namespace ringfold::cuda {
 
 struct BackendOptions {
   const void* image = nullptr;  // device/kernels.cu, as a fat binary.
   int64_t reserved_bytes = 0;   // For workspaces.
-  VendorPath vendor;
+  int64_t scratch_bytes = Resources().scratch_bytes;
+  int64_t spare_bytes = 0;  // That must still be free afterwards, for the transport.
+  KernelSet kernels{nullptr};
 };
+
+// For example "NVIDIA H100 80GB HBM3, sm_90, cuDNN".
+std::string Describe(const Gpu& gpu, const KernelSet& kernels);
 
 // Loads every kernel now: loading one later could deadlock against a transfer that spins on the
 // GPU.

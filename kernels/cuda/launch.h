@@ -1,28 +1,32 @@
-// The work that goes on a GPU's compute stream, as plain data.
+// The work that goes on a GPU's compute stream.
 
 #ifndef RINGFOLD_KERNELS_CUDA_LAUNCH_H_
 #define RINGFOLD_KERNELS_CUDA_LAUNCH_H_
 
+#include <cstddef>
 #include <functional>
-#include <memory>
+#include <span>
 #include <variant>
 #include <vector>
 
-#include "kernels/cuda/vendor_attention.h"
+#include "absl/status/status.h"
+#include "engine/base/util.h"
+#include "kernels/cuda/device/params.h"
+
+struct CUstream_st;  // So that planning builds without the toolkit.
 
 namespace ringfold::cuda {
 
 struct KernelLaunch {
   int kernel = 0;  // In kKernels.
   int64_t blocks = 0;
-  std::variant<AttendParams, MergeParams, SplitParams, CopyParams, GradientRowParams, SumParams>
+  std::variant<AttendParams, MergeParams, SplitParams, CopyParams, GradientRowParams, SumParams,
+               RunParams>
       params;
 };
 
-struct VendorLaunch {
-  std::shared_ptr<const VendorPlan> plan;
-  VendorArguments arguments;
-};
+// Queues a kernel that is not in kKernels. `table` is where the Table is on the device.
+using LibraryLaunch = std::function<absl::Status(Address table, CUstream_st* stream)>;
 
 // Sets floats to -inf, which empties the rows whose lse they are.
 struct ClearLaunch {
@@ -30,30 +34,35 @@ struct ClearLaunch {
   int64_t count = 0;
 };
 
-using Launch = std::variant<KernelLaunch, VendorLaunch, ClearLaunch>;
+using Launch = std::variant<KernelLaunch, LibraryLaunch, ClearLaunch>;
 
 // An Attend has many batches, of bounded work, and any other step at most one. Nothing comes
 // between a batch's launches, so they can pass results through the backend's scratch memory.
 struct Batch {
   std::vector<Launch> launches;
+  double seconds = 0;      // Predicted, on an H100.
   double work_before = 0;  // As a fraction of the step's.
 };
 
-// When, and with what memory, the vendor's kernel is used.
-struct VendorPath {
-  std::shared_ptr<VendorAttention> attention;  // Null for never.
-  // Its blocks have sides that are powers of two, from this up, so that few plans serve all
-  // lengths. Below about this, the separate merge costs more than the faster kernel gains.
-  int64_t least_side = 4096;
-  int64_t scratch_bytes = int64_t{512} << 20;  // For one partial result.
-  // Told of a shape that it does not take. That block goes to our own kernel.
-  std::function<void(const absl::Status&)> on_refusal = [](const absl::Status&) {};
+// The records that launches point to. They go to the device in one piece.
+class Table {
+ public:
+  // Returns the records' offset, which is a multiple of 16 and never 0, or 0 if there are none.
+  template <typename Record>
+  Address Add(const std::vector<Record>& records) {
+    if (records.empty()) return 0;
+    bytes_.resize(RoundUp(std::ssize(bytes_) + 1, 16));
+    const std::span added = std::as_bytes(std::span(records));
+    bytes_.insert(bytes_.end(), added.begin(), added.end());
+    return bytes_.size() - added.size();
+  }
+  std::span<const std::byte> bytes() const { return bytes_; }
+
+ private:
+  std::vector<std::byte> bytes_;
 };
 
-// Of the scratch memory, a decode step's splits take the start. In other batches it holds the
-// vendor's workspace, and then its partial result.
-inline constexpr int64_t kSplitScratchBytes = int64_t{32} << 20;
-static_assert(kSplitScratchBytes <= kVendorWorkspaceBytes);
+inline int32_t Small(int64_t value) { return static_cast<int32_t>(value); }
 
 }  // namespace ringfold::cuda
 

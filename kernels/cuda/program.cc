@@ -5,6 +5,7 @@
 
 #include "absl/functional/overload.h"
 #include "kernels/cuda/attend_compiler.h"
+#include "kernels/cuda/row_launch.h"
 
 namespace ringfold::cuda {
 namespace {
@@ -14,6 +15,14 @@ template <typename Params>
 std::vector<Batch> OverRows(int kernel, const Params& params) {
   if (params.rows == 0) return {};
   return {{{KernelLaunch{kernel, CeilDiv(params.rows, kRowsPerBlock), params}}}};
+}
+
+// The only batch of a step that gathers records.
+template <typename Gathered>
+std::vector<Batch> OverRecords(const CompileContext& c, Gathered& gathered) {
+  Batch batch;
+  gathered.AppendTo(batch.launches, c.table);
+  return {std::move(batch)};
 }
 
 GradientRowParams GradientRows(const CompileContext& c, State state, BufferId queries) {
@@ -29,7 +38,7 @@ GradientRowParams GradientRows(const CompileContext& c, State state, BufferId qu
           .out_dtype = static_cast<Element>(c.problem.out_dtype)};
 }
 
-std::vector<Batch> CompileStep(const CompileContext& c, const Attend& attend) {
+std::vector<Batch> CompileStep(CompileContext& c, const Attend& attend) {
   return CompileAttend(c, attend);
 }
 
@@ -42,24 +51,18 @@ std::vector<Batch> CompileStep(const CompileContext& c, const Reset& reset) {
 }
 
 std::vector<Batch> CompileStep(const CompileContext& c, const Copy& copy) {
-  std::vector<RowCopy> copies;
-  int64_t blocks = 0;
+  CopyLaunch copies;
   for (const Copy::Move move : copy.moves) {
     const Buffer &from = c.buffer(move.from), &to = c.buffer(move.to);
     const Range heads = Intersect(from.heads, to.heads);
-    const int64_t word = to.row_bytes % 16 == 0 ? 16 : (to.row_bytes % 4 == 0 ? 4 : 2);
-    const int64_t row_words = heads.size() * to.row_bytes / word;
-    if (row_words == 0) continue;
+    if (heads.empty()) continue;
     c.addresses.ForEachStretch(move, Intersect(from.tokens, to.tokens), [&](Range run) {
-      copies.push_back({blocks, c.Row(move.from, run.begin, heads.begin),
-                        c.Row(move.to, run.begin, heads.begin), from.token_bytes(),
-                        to.token_bytes(), run.size() * row_words, Small(row_words), Small(word)});
-      blocks += CeilDiv(copies.back().words, kCopyWordsPerBlock);
+      copies.Add(c.Row(move.from, run.begin, heads.begin), from.token_bytes(),
+                 c.Row(move.to, run.begin, heads.begin), to.token_bytes(), run.size(),
+                 heads.size() * to.row_bytes, /*alignment=*/to.row_bytes);
     });
   }
-  if (copies.empty()) return {};
-  return {
-      {{KernelLaunch{kCopyKernel, blocks, CopyParams{c.Add(copies), Small(std::ssize(copies))}}}}};
+  return OverRecords(c, copies);
 }
 
 std::vector<Batch> CompileStep(const CompileContext& c, const Merge& merge) {
@@ -73,15 +76,38 @@ std::vector<Batch> CompileStep(const CompileContext& c, const Merge& merge) {
     for (const Range run : common.runs()) {
       partials.push_back({c.Row(partial.out, run.begin, state.heads.begin),
                           c.Row(partial.lse, run.begin, state.heads.begin),
-                          state.tokens.OffsetOf(run.begin), run.size(), state.heads.size(), 1,
+                          state.tokens.OffsetOf(run.begin), run.size(),
                           format.lse_base2 ? std::numbers::ln2_v<float> : 1,
                           static_cast<Element>(format.dtype)});
     }
   }
   MergeParams params = c.Merging(merge.state);
-  params.partials = c.Add(partials);
+  params.partials = c.table.Add(partials);
   params.partial_count = Small(std::ssize(partials));
   return {{{MergeLaunch(params)}}};
+}
+
+// A Finish that only rounds, in whole chunks of 8 elements.
+std::vector<Batch> RoundRest(const CompileContext& c, const Finish& finish) {
+  const Buffer& out = c.buffer(finish.out);
+  const auto strides = [&](BufferId id) {
+    return Strides{c.buffer(id).token_bytes(), c.buffer(id).row_bytes};
+  };
+  RunLaunch rounding(kRoundKernel, {.heads = Small(out.heads.size()),
+                                    .dim = Small(c.problem.value_dim),
+                                    .from = strides(finish.state.out),
+                                    .from_lse = strides(finish.state.lse),
+                                    .to = strides(finish.out),
+                                    .dtype = static_cast<Element>(c.problem.out_dtype)});
+  const IndexSet rest = Subtract(out.tokens, c.finished);
+  for (const Range run : rest.runs()) {
+    const auto row = [&](BufferId id) { return c.Row(id, run.begin, out.heads.begin); };
+    rounding.Add({.from = row(finish.state.out),
+                  .from_lse = row(finish.state.lse),
+                  .to = row(finish.out),
+                  .tokens = run.size()});
+  }
+  return OverRecords(c, rounding);
 }
 
 std::vector<Batch> CompileStep(const CompileContext& c, const Finish& finish) {
@@ -93,6 +119,7 @@ std::vector<Batch> CompileStep(const CompileContext& c, const Finish& finish) {
     params.sinks = c.SinksFrom(out.heads.begin);
     return OverRows(kFinishGradientsKernel, params);
   }
+  if (c.FinishOnlyRounds()) return RoundRest(c, finish);
   MergeParams params = c.Merging(finish.state);
   params.result = c.Start(finish.out);
   params.result_dtype = static_cast<Element>(c.problem.out_dtype);
@@ -117,8 +144,8 @@ std::vector<Batch> CompileStep(const CompileContext& c, const Sum& sum) {
           {to.tokens.OffsetOf(run.begin), run.size(), c.Row(id, run.begin, heads.begin)});
   }
   const DType dtype = to.content == Content::kKeyOutput ? c.problem.dtype : DType::kFloat32;
-  return OverRows(kSumKernel, SumParams{.terms = c.Add(terms),
-                                        .runs = c.Add(runs),
+  return OverRows(kSumKernel, SumParams{.terms = c.table.Add(terms),
+                                        .runs = c.table.Add(runs),
                                         .term_count = Small(std::ssize(terms)),
                                         .to = c.Start(sum.to),
                                         .dtype = static_cast<Element>(dtype),
@@ -130,13 +157,14 @@ std::vector<Batch> CompileStep(const CompileContext& c, const Sum& sum) {
 
 }  // namespace
 
-Program Program::Compile(const Addresses& addresses, const VendorPath& vendor, Address scratch) {
+Program Program::Compile(const Addresses& addresses, const KernelSet& kernels,
+                         const Resources& resources) {
   const Problem& problem = addresses.problem();
   Program program;
-  CompileContext context{addresses, problem, vendor, scratch, program.table};
-  context.key_mask = context.Add(problem.key_mask);
-  context.slopes = context.Add(problem.alibi_slopes);
-  context.sinks = context.Add(problem.sinks);
+  CompileContext context{addresses, problem, kernels, resources, program.table};
+  context.key_mask = program.table.Add(problem.key_mask);
+  context.slopes = program.table.Add(problem.alibi_slopes);
+  context.sinks = program.table.Add(problem.sinks);
   for (const Step& step : addresses.schedule().steps) {
     std::visit(absl::Overload{[](const Exchange&) {},
                               [&](const auto& operation) {
@@ -147,6 +175,12 @@ Program Program::Compile(const Addresses& addresses, const VendorPath& vendor, A
   return program;
 }
 
+Program Program::Rehearse(const Problem& problem, const Schedule& schedule,
+                          const KernelSet& kernels, const Resources& resources) {
+  return Compile({problem, schedule, reinterpret_cast<std::byte*>(kBufferAlignment), {}}, kernels,
+                 resources);
+}
+
 void Program::Relocate(Address table_address) {
   const auto move = [&](auto&... offsets) { ((offsets += offsets != 0 ? table_address : 0), ...); };
   for (auto& [operation, step_batches] : batches) {
@@ -154,12 +188,14 @@ void Program::Relocate(Address table_address) {
       for (Launch& launch : batch.launches) {
         auto* kernel = std::get_if<KernelLaunch>(&launch);
         if (kernel == nullptr) continue;
-        std::visit(absl::Overload{[&](AttendParams& p) { move(p.patches, p.slopes, p.key_mask); },
-                                  [&](MergeParams& p) { move(p.partials, p.sinks); },
-                                  [&](SplitParams& p) { move(p.records); },
-                                  [&](GradientRowParams& p) { move(p.sinks); },
-                                  [&](SumParams& p) { move(p.terms, p.runs); },
-                                  [&](CopyParams& p) { move(p.copies); }},
+        std::visit(absl::Overload{
+                       [&](AttendParams& p) { move(p.patches, p.guards, p.slopes, p.key_mask); },
+                       [&](RunParams& p) { move(p.runs, p.guards); },
+                       [&](MergeParams& p) { move(p.partials, p.sinks); },
+                       [&](SplitParams& p) { move(p.records); },
+                       [&](GradientRowParams& p) { move(p.sinks); },
+                       [&](SumParams& p) { move(p.terms, p.runs); },
+                       [&](CopyParams& p) { move(p.copies); }},
                    kernel->params);
       }
     }

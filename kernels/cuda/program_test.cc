@@ -22,8 +22,7 @@ class Compiled {
   explicit Compiled(const reference::Case& c)
       : problem_(c.ToProblem()),
         schedule_(MakePlanner(problem_, {Strategy::kRing}, 1)(0)),
-        program_(Program::Compile({problem_, schedule_, reinterpret_cast<std::byte*>(4096), {}}, {},
-                                  kScratch)) {}
+        program_(Program::Rehearse(problem_, schedule_, KernelSet(), {.scratch = kScratch})) {}
 
   std::span<const Batch> batches() const {
     for (const Step& step : schedule_.steps) {
@@ -36,7 +35,7 @@ class Compiled {
   template <typename Record>
   std::vector<Record> Read(Address offset, int count) const {
     std::vector<Record> records(count);
-    std::memcpy(records.data(), &program_.table[offset], count * sizeof(Record));
+    std::memcpy(records.data(), &program_.table.bytes()[offset], count * sizeof(Record));
     return records;
   }
   std::vector<Patch> PatchesOf(const Launch& launch) const {
@@ -95,8 +94,31 @@ TEST(ProgramTest, ADecodeStepReadsEachKeyOnceAndFillsTheGpu) {
   EXPECT_GE(std::get<KernelLaunch>(launch).blocks, 1000);
 }
 
+TEST(ProgramTest, LatentDecodingUsesTensorCores) {
+  for (const int64_t heads : {16, 40, 128}) {
+    const Compiled compiled(reference::MakeOutline({.queries = 1,
+                                                    .keys = 65536,
+                                                    .heads = heads,
+                                                    .kv_heads = 1,
+                                                    .head_dim = 576,
+                                                    .value_dim = 512,
+                                                    .dtype = DType::kBFloat16}));
+    for (const Batch& batch : compiled.batches())
+      EXPECT_STREQ(kKernels[std::get<KernelLaunch>(batch.launches[1]).kernel].name,
+                   "attend_bf16_wide");
+    EXPECT_FALSE(compiled.batches().empty());
+  }
+}
+
+TEST(ProgramTest, FewQueriesOnManyKeysStillFillTheGpu) {
+  const Compiled compiled(reference::MakeOutline(
+      {.queries = 17, .keys = 1 << 20, .head_dim = 128, .dtype = DType::kBFloat16}));
+  ASSERT_EQ(compiled.batches().size(), 1);
+  EXPECT_GE(std::get<KernelLaunch>(compiled.batches()[0].launches[1]).blocks, 1000);
+}
+
 TEST(ProgramTest, SplitsThatOutgrowTheScratchMemoryGoOnInAnotherBatch) {
-  constexpr int64_t kKeys = 50'000, kRows = 16 * 64, kDim = 128;
+  constexpr int64_t kKeys = 800'000, kRows = 16 * 64, kDim = 128;
   const Compiled compiled(reference::MakeOutline({.batch = 3,
                                                   .queries = 16,
                                                   .keys = kKeys,
@@ -109,13 +131,13 @@ TEST(ProgramTest, SplitsThatOutgrowTheScratchMemoryGoOnInAnotherBatch) {
   for (const Batch& batch : compiled.batches()) {
     ASSERT_EQ(batch.launches.size(), 3);
     const auto& clear = std::get<ClearLaunch>(batch.launches[0]);
-    EXPECT_LE(clear.lse + 4 * clear.count, kScratch + kSplitScratchBytes);
+    EXPECT_LE(clear.lse + 4 * clear.count, kScratch + Resources().scratch_bytes);
     int64_t slots = 0;
     for (const Patch& patch : compiled.PatchesOf(batch.launches[1])) {
       keys += patch.key_count;
-      if (patch.out < kScratch) continue;
-      EXPECT_LE(patch.out + 4 * kRows * kDim, clear.lse);
-      EXPECT_EQ(patch.lse, clear.lse + 4 * kRows * slots++);
+      if (patch.at.sums < kScratch) continue;
+      EXPECT_LE(patch.at.sums + 4 * kRows * kDim, clear.lse);
+      EXPECT_EQ(patch.at.stats, clear.lse + 4 * kRows * slots++);
     }
     EXPECT_EQ(clear.count, slots * kRows);
     const auto& merge = std::get<SplitParams>(std::get<KernelLaunch>(batch.launches[2]).params);

@@ -162,63 +162,6 @@ absl::StatusOr<Request> ReadRequest(const rpc::JobSpec& spec) {
   return request;
 }
 
-absl::StatusOr<Hardware> ReadHardware(const v1::Hardware& message) {
-  Hardware hardware{
-      .name = message.name(),
-      .flops = message.flops(),
-      .float32_flops = message.float32_flops() != 0 ? message.float32_flops() : message.flops(),
-      .tile = message.tile(),
-      .copy_bytes = message.copy_bytes_per_second(),
-      .link_bytes = message.link_bytes_per_second(),
-      .link_latency = message.link_latency_seconds(),
-      .node_size = message.node_size(),
-      .network_bytes = message.network_bytes_per_second(),
-      .network_latency = message.network_latency_seconds(),
-      .overlaps = message.overlaps(),
-      .client_bytes = message.client_bytes_per_second(),
-      .memory_bytes = message.memory_bytes()};
-  // A lower rate is a slip of units, and would have every job cut into countless slices.
-  constexpr double kSlowest = 1e6;
-  const struct {
-    std::string_view name;
-    double value, least;
-  } figures[] = {
-      {"flops", hardware.flops, kSlowest},
-      {"float32_flops", hardware.float32_flops, kSlowest},
-      {"tile", static_cast<double>(hardware.tile), 0},
-      {"copy_bytes_per_second", hardware.copy_bytes, kSlowest},
-      {"link_bytes_per_second", hardware.link_bytes, kSlowest},
-      {"link_latency_seconds", hardware.link_latency, 0},
-      {"node_size", static_cast<double>(hardware.node_size), 0},
-      {"network_bytes_per_second", hardware.network_bytes, hardware.node_size > 0 ? kSlowest : 0},
-      {"network_latency_seconds", hardware.network_latency, 0},
-      {"client_bytes_per_second", hardware.client_bytes, kSlowest},
-      {"memory_bytes", static_cast<double>(hardware.memory_bytes), 0}};
-  for (const auto& [name, value, least] : figures) {
-    if (!std::isfinite(value) || value < least)
-      return Invalid(name, " is ", value, "; expected a number from ", least, " up");
-  }
-  return hardware;
-}
-
-v1::Hardware ToMessage(const Hardware& hardware) {
-  v1::Hardware message;
-  message.set_name(hardware.name);
-  message.set_flops(hardware.flops);
-  message.set_float32_flops(hardware.float32_flops);
-  message.set_tile(static_cast<int>(hardware.tile));
-  message.set_copy_bytes_per_second(hardware.copy_bytes);
-  message.set_link_bytes_per_second(hardware.link_bytes);
-  message.set_link_latency_seconds(hardware.link_latency);
-  message.set_node_size(static_cast<int>(hardware.node_size));
-  message.set_network_bytes_per_second(hardware.network_bytes);
-  message.set_network_latency_seconds(hardware.network_latency);
-  message.set_overlaps(hardware.overlaps);
-  message.set_client_bytes_per_second(hardware.client_bytes);
-  message.set_memory_bytes(hardware.memory_bytes);
-  return message;
-}
-
 v1::Span ToMessage(const Span& span) {
   v1::Span message;
   message.set_rank(span.rank);

@@ -7,7 +7,6 @@
 #include "absl/status/statusor.h"
 #include "engine/problem/request.h"
 #include "engine/schedule/span.h"
-#include "engine/strategy/hardware.h"
 #include "engine/strategy/strategy.h"
 #include "ringfold/internal/v1/worker.pb.h"
 
@@ -37,8 +36,6 @@ absl::Status CheckKnown(const google::protobuf::Message& message);
 const v1::Transfer& TransferOf(const rpc::JobSpec& spec);
 ContextShape ShapeOf(const v1::ContextSpec& spec);
 
-absl::StatusOr<Hardware> ReadHardware(const v1::Hardware& message);
-v1::Hardware ToMessage(const Hardware& hardware);
 v1::Span ToMessage(const Span& span);
 
 }  // namespace ringfold

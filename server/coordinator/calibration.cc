@@ -2,6 +2,9 @@
 
 #include <algorithm>
 #include <limits>
+#include <map>
+#include <numeric>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -52,6 +55,8 @@ struct Probe {
   v1::Strategy strategy = v1::STRATEGY_HEADS;
   DType dtype = DType::kBFloat16;
   int64_t batch = 1, queries = 1, keys = 1, heads = 1;
+  std::optional<int> ranks;  // If not all.
+  int every = 1;             // Only every so many ranks' steps are timed.
 };
 
 // The best of a few runs, since noise only ever adds time.
@@ -60,16 +65,17 @@ struct Timing {
   double upload = kNever, attend = kNever, copy = kNever, exchange = kNever;
 };
 
-// The time of a rank's longest step of this name, on average over the ranks.
-double StepSeconds(const v1::Summary& summary, std::string_view name) {
-  std::vector<double> longest(summary.ranks_size(), 1e-7);
+// The time of a rank's longest step of this name, on average over every `every`th rank that has
+// one.
+double StepSeconds(const v1::Summary& summary, std::string_view name, int every) {
+  std::map<int, double> longest;
   for (const v1::Span& span : summary.timeline()) {
-    if (span.name() == name)
+    if (span.name() == name && span.rank() % every == 0)
       longest[span.rank()] = std::max(longest[span.rank()], span.end() - span.begin());
   }
-  double sum = 0;
-  for (const double seconds : longest) sum += seconds;
-  return sum / summary.ranks_size();
+  double mean = 0;
+  for (const auto& [rank, seconds] : longest) mean += seconds / static_cast<double>(longest.size());
+  return std::max(mean, 1e-7);
 }
 
 absl::StatusOr<Timing> Time(Epoch& epoch, Hardware hardware, const Probe& probe) {
@@ -91,11 +97,12 @@ absl::StatusOr<Timing> Time(Epoch& epoch, Hardware hardware, const Probe& probe)
   for (int i = 0; i < kRepeats; ++i) {
     MadeUpCall call(tensors);
     JobRecord record;
-    RETURN_IF_ERROR(RunJob({epoch, planning, admission, hardware}, spec, call, record));
+    RETURN_IF_ERROR(RunJob({epoch, planning, admission, hardware, {}, nullptr, probe.ranks}, spec,
+                           call, record));
     best.upload = std::min(best.upload, record.summary.phases().upload());
-    best.attend = std::min(best.attend, StepSeconds(record.summary, "attend"));
-    best.copy = std::min(best.copy, StepSeconds(record.summary, "copy"));
-    best.exchange = std::min(best.exchange, StepSeconds(record.summary, "exchange"));
+    best.attend = std::min(best.attend, StepSeconds(record.summary, "attend", probe.every));
+    best.copy = std::min(best.copy, StepSeconds(record.summary, "copy", probe.every));
+    best.exchange = std::min(best.exchange, StepSeconds(record.summary, "exchange", probe.every));
   }
   return best;
 }
@@ -104,41 +111,87 @@ absl::StatusOr<Timing> Time(Epoch& epoch, Hardware hardware, const Probe& probe)
 absl::StatusOr<double> MeasureFlops(Epoch& epoch, const Hardware& guess, DType dtype) {
   constexpr double kEnoughSeconds = 0.005;
   constexpr int64_t kLongest = 32768;
-  for (int64_t length = 768;; length *= 2) {
+  Features features{Feature::kForward, Feature::kHeadsTo128};
+  if (dtype == DType::kFloat32) features = features | Features{Feature::kFloat32};
+  const KernelTraits& kernel = *std::ranges::find_if(
+      guess.kernels, [&](const KernelTraits& k) { return k.Takes(features); });
+  for (int64_t length = guess.overlaps ? 1024 : 768;; length *= 2) {
     ASSIGN_OR_RETURN(
         const Timing timing,
         Time(epoch, guess, {v1::STRATEGY_HEADS, dtype, epoch.world(), length, length}));
     // As the cost model counts it, with half a tile wasted on each edge.
     const auto flops = static_cast<double>(length * (length + guess.tile) * 4 * kHeadDim);
-    if (timing.attend >= kEnoughSeconds || 2 * length > kLongest) return flops / timing.attend;
+    if (timing.attend >= kEnoughSeconds || 2 * length > kLongest)
+      return flops / timing.attend / kernel.speed;
   }
+}
+
+constexpr int64_t kShardBytes = 8 * kMiB, kShardKeys = kShardBytes / (2 * kHeadDim * 2);
+
+// Under Ulysses each rank packs its whole shard of K and V, and sends all but its own part.
+Probe AllToAll(int ranks) {
+  return {.strategy = v1::STRATEGY_ULYSSES, .keys = kShardKeys, .heads = ranks, .ranks = ranks};
+}
+
+struct LinkRates {
+  double latency = 0, all_to_all = 0, hop = 0;
+};
+
+// The links between groups of `near` consecutive ranks, of `ranks` in all. In a ring, the first
+// rank of each group is one that receives over them.
+absl::StatusOr<LinkRates> MeasureLinks(Epoch& epoch, const Hardware& guess, int ranks, int near) {
+  Probe ring{.strategy = v1::STRATEGY_RING,
+             .queries = ranks,
+             .keys = ranks,
+             .ranks = ranks,
+             .every = near};
+  ASSIGN_OR_RETURN(const Timing tiny, Time(epoch, guess, ring));
+  ring.keys *= kShardKeys;
+  ASSIGN_OR_RETURN(const Timing hop, Time(epoch, guess, ring));
+  ASSIGN_OR_RETURN(const Timing all, Time(epoch, guess, AllToAll(ranks)));
+  const auto rate = [&](double shards, const Timing& timing) {
+    // Noise can make the latency seem nearly all of it.
+    return shards * kShardBytes / std::max(timing.exchange - tiny.exchange, timing.exchange / 4);
+  };
+  return LinkRates{tiny.exchange, rate(1 - static_cast<double>(near) / ranks, all), rate(1, hop)};
+}
+
+// The most consecutive ranks, from any multiple of that number on, that always share a host.
+int NodeSize(const Epoch& epoch) {
+  int size = epoch.world();
+  for (int rank = 1; rank < epoch.world(); ++rank) {
+    if (epoch.member(rank).hello().host() != epoch.member(rank - 1).hello().host())
+      size = std::gcd(size, rank);
+  }
+  return size;
 }
 
 }  // namespace
 
 absl::StatusOr<Hardware> Calibrate(Epoch& epoch, const Hardware& guess) {
-  const int64_t world = epoch.world();
+  const int world = epoch.world(), node = NodeSize(epoch);
   Hardware hardware = guess;
   hardware.name = "measured";
   ASSIGN_OR_RETURN(hardware.flops, MeasureFlops(epoch, guess, DType::kBFloat16));
   ASSIGN_OR_RETURN(hardware.float32_flops, MeasureFlops(epoch, guess, DType::kFloat32));
 
-  // Under Ulysses each rank packs its whole shard of K and V, and sends all but its own part.
-  constexpr int64_t kShardBytes = 8 * kMiB, kRowBytes = 2 * kHeadDim * 2;
-  const int64_t keys = kShardBytes / kRowBytes;
-  ASSIGN_OR_RETURN(
-      const Timing bulk,
-      Time(epoch, guess, {.strategy = v1::STRATEGY_ULYSSES, .keys = keys, .heads = world}));
+  ASSIGN_OR_RETURN(const Timing bulk, Time(epoch, guess, AllToAll(world)));
   // A client's bytes make one more hop than these did.
   hardware.client_bytes = static_cast<double>(kShardBytes * world) / bulk.upload / 2;
-  if (world == 1) return hardware;
-  ASSIGN_OR_RETURN(
-      const Timing tiny,
-      Time(epoch, guess, {.strategy = v1::STRATEGY_RING, .queries = world, .keys = world}));
-  hardware.copy_bytes = static_cast<double>(kShardBytes) / bulk.copy;
-  hardware.link_latency = tiny.exchange;
-  hardware.link_bytes =
-      static_cast<double>(kShardBytes * (world - 1)) / static_cast<double>(world) / bulk.exchange;
+  if (world > 1) hardware.copy_bytes = static_cast<double>(kShardBytes) / bulk.copy;
+  if (node > 1) {
+    ASSIGN_OR_RETURN(const LinkRates link, MeasureLinks(epoch, guess, node, 1));
+    hardware.link_latency = link.latency;
+    hardware.link_bytes = std::max(link.all_to_all, link.hop);
+    hardware.link_hop_bytes = link.hop;
+  }
+  if (node < world) {
+    ASSIGN_OR_RETURN(const LinkRates network, MeasureLinks(epoch, guess, world, node));
+    hardware.node_size = node;
+    hardware.network_latency = network.latency;
+    hardware.network_bytes = std::max(network.all_to_all, network.hop);
+    hardware.network_hop_bytes = network.hop;
+  }
   return hardware;
 }
 

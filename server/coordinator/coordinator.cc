@@ -88,6 +88,8 @@ void Coordinator::Account(Problem::Kind method, const absl::Status& status, cons
     metrics_.key_tokens.Increment(static_cast<double>(record.key_tokens));
     metrics_.request_keys.Observe(static_cast<double>(record.key_tokens));
     metrics_.flops.Increment(summary.flops());
+    for (const auto& [kernel, share] : summary.kernel_shares())
+      metrics_.kernel_flops.Add({{"kernel", kernel}}).Increment(share * summary.flops());
   }
   // There is a step for each token and layer.
   Log(method == Problem::Kind::kStep ? LogLevel::kDebug : LogLevel::kInfo, "request done",

@@ -9,6 +9,7 @@
 #include "engine/base/status.h"
 #include "engine/base/util.h"
 #include "server/common/await.h"
+#include "server/common/hardware_messages.h"
 #include "server/coordinator/calibration.h"
 #include "server/telemetry/log.h"
 
@@ -18,6 +19,19 @@ namespace {
 constexpr double kWatchSeconds = 0.25;
 // A worker takes or gives a chunk at once, unless it is planning millions of sequences.
 constexpr double kBlockedFactor = 5;  // Times GroupOptions::progress_seconds.
+
+// So that the cost model holds for every rank, and a result's bits do not depend on which ran it.
+absl::StatusOr<std::vector<KernelTraits>> CommonKernels(const Epoch& epoch) {
+  ASSIGN_OR_RETURN(std::vector<KernelTraits> common,
+                   ReadKernels(epoch.member(0).hello().kernels()));
+  for (int rank = 1; rank < epoch.world(); ++rank) {
+    ASSIGN_OR_RETURN(const std::vector<KernelTraits> own,
+                     ReadKernels(epoch.member(rank).hello().kernels()));
+    std::erase_if(common,
+                  [&](const KernelTraits& kernel) { return std::ranges::count(own, kernel) == 0; });
+  }
+  return common;
+}
 
 }  // namespace
 
@@ -238,6 +252,9 @@ absl::Status Group::Connect(Epoch& epoch) {
 
   rpc::JoinResponse order;
   order.set_epoch(epoch.id());
+  ASSIGN_OR_RETURN(const std::vector<KernelTraits> kernels, CommonKernels(epoch));
+  *order.mutable_assign()->mutable_kernels() = ToMessages(kernels);
+  order.mutable_assign()->set_world(epoch.world());
   for (int rank = 0; rank < epoch.world(); ++rank) {
     metrics_.ranks[rank].vendor_kernel_disabled.Set(
         epoch.member(rank).hello().vendor_kernel_disabled() ? 1 : 0);
@@ -260,6 +277,7 @@ absl::StatusOr<Hardware> Group::FindHardware(Epoch& epoch) {
   const bool is_known = rates_ || !options_.measure_hardware;
   Hardware hardware = rates_.value_or(options_.hardware);
   reading.Release();
+  ASSIGN_OR_RETURN(hardware.kernels, CommonKernels(epoch));
   if (!is_known) {
     ASSIGN_OR_RETURN(hardware, Calibrate(epoch, hardware));
   }

@@ -11,6 +11,7 @@
 #include "absl/time/clock.h"
 #include "engine/base/util.h"
 #include "gmock/gmock.h"
+#include "server/common/hardware_messages.h"
 
 namespace ringfold {
 namespace {
@@ -31,6 +32,7 @@ class FakeWorker final : public Member, public std::enable_shared_from_this<Fake
     greeting.set_version(kVersion);
     greeting.set_backend("cpu");
     greeting.set_host(host);
+    *greeting.mutable_kernels() = ToMessages(Hardware().kernels);
     greeting.set_memory_bytes(memory_bytes);
   }
 

@@ -145,7 +145,7 @@ class Job {
   }
 
   absl::StatusOr<Plan> Choose(const Hardware& hardware) const {
-    const int world = context_.epoch.world();
+    const int world = context_.ranks.value_or(context_.epoch.world());
     // Whoever names a strategy means the whole group.
     if (request_.strategy.kind != Strategy::kAuto) return ChooseFor(world, hardware);
     // The tensors' path has no say in this, so that all paths give the same bits.
@@ -171,6 +171,7 @@ class Job {
     crew_ = PlaceCrew(size, load.reserved, /*turn=*/static_cast<int64_t>(Now()));
     start_.set_first_rank(static_cast<int>(crew_.begin));
     start_.set_crew_size(size);
+    start_.set_has_results_apart(plan_.has_results_apart);
     start_.set_descriptors(std::exchange(descriptors_, absl::Cord()));
     start_.set_strategy(plan_.strategy.kind);
     start_.set_ulysses_degree(plan_.strategy.ulysses_degree);
@@ -181,6 +182,8 @@ class Job {
         summary_.set_strategy(static_cast<v1::Strategy>(plan_.strategy.kind));
       summary_.set_ulysses_degree(start_.ulysses_degree());
       summary_.set_flops(CountFlops(problem_));
+      for (const auto& [kernel, share] : KernelShares(plan_.estimate, hardware))
+        (*summary_.mutable_kernel_shares())[kernel] = share;
       record_.query_tokens = problem_.query_count();
       record_.key_tokens = problem_.inputs[kKeyInput].tokens().size();
     }
@@ -200,7 +203,9 @@ class Job {
     return absl::OkStatus();
   }
 
-  absl::Status Upload() { return transfers_->Upload(context_.epoch, std::move(start_), order_); }
+  absl::Status Upload() {
+    return transfers_->Upload(context_.epoch, std::move(start_), order_, plan_.plans_slowly);
+  }
 
   absl::Status Compute() {
     RETURN_IF_ERROR(call_.Check());

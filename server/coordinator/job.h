@@ -3,6 +3,8 @@
 #ifndef RINGFOLD_SERVER_COORDINATOR_JOB_H_
 #define RINGFOLD_SERVER_COORDINATOR_JOB_H_
 
+#include <optional>
+
 #include "server/coordinator/admission.h"
 #include "server/coordinator/call.h"
 #include "server/coordinator/choice_memo.h"
@@ -20,6 +22,7 @@ struct JobContext {
   const Hardware& hardware;
   Detours detours;
   ChoiceMemo* choices = nullptr;  // For this epoch and hardware, if any.
+  std::optional<int> ranks;       // How many consecutive ranks to use, if not all.
 };
 
 struct JobRecord {

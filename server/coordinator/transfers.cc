@@ -158,10 +158,11 @@ bool Transfers::IsSmall(const rpc::StartJob& start) const {
   return bytes <= kMostSmallBytes;
 }
 
-absl::Status Transfers::Upload(Epoch& epoch, rpc::StartJob start, ChunkOrder& order) {
+absl::Status Transfers::Upload(Epoch& epoch, rpc::StartJob start, ChunkOrder& order,
+                               bool plans_slowly) {
   if (is_direct_) start.set_ticket(RandomHex(16));
-  router_ =
-      std::make_unique<Router>(epoch, problem_, schedules_, start.first_rank(), IsSmall(start));
+  router_ = std::make_unique<Router>(epoch, problem_, schedules_, start.first_rank(),
+                                     !plans_slowly && IsSmall(start));
   RETURN_IF_ERROR(router_->Start(start));
   start.clear_descriptors();
   if (is_direct_) RETURN_IF_ERROR(Place(start));

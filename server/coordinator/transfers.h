@@ -32,7 +32,8 @@ class Transfers {
 
   // Call these in turn. The job runs between the last two, and the router frees it.
   absl::Status Announce();
-  absl::Status Upload(Epoch& epoch, rpc::StartJob start, ChunkOrder& order);
+  // A job that `plans_slowly` gets streams of its own, so that it holds up no other.
+  absl::Status Upload(Epoch& epoch, rpc::StartJob start, ChunkOrder& order, bool plans_slowly);
   absl::Status Download();
 
   Router& router() { return *router_; }

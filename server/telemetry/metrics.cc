@@ -1,6 +1,7 @@
 #include "server/telemetry/metrics.h"
 
 #include "engine/base/util.h"
+#include "engine/problem/kernel_traits.h"
 #include "prometheus/text_serializer.h"
 
 namespace ringfold {
@@ -56,6 +57,8 @@ Metrics::Metrics(int world)
       request_keys(Histograms(registry_, "request_key_tokens",
                               "Key tokens in each successful attention call.")
                        .Add({}, Tokens())),
+      kernel_flops(Counters(registry_, "kernel_flops_total",
+                            "The same as flops_total, by the kernel that they were given to.")),
       flops(Counters(registry_, "flops_total",
                      "Floating-point operations on visible pairs, in successful calls.")
                 .Add({})),
@@ -80,6 +83,9 @@ Metrics::Metrics(int world)
                   .Add({})) {
   Gauges(registry_, "build_info", "Always 1.").Add({{"version", kVersion}}).Set(1);
   Gauges(registry_, "group_world_size", "Workers that the group needs.").Add({}).Set(world);
+
+  for (const std::string_view kernel : kKernelNames)
+    kernel_flops.Add({{"kernel", std::string(kernel)}});
 
   auto& requests =
       Counters(registry_, "requests_total", "Finished calls, by method and gRPC status code.");
@@ -116,7 +122,7 @@ Metrics::Metrics(int world)
              .Add(labels),
          Gauges(registry_, "rank_context_bytes", "Pages of contexts.").Add(labels),
          Gauges(registry_, "rank_vendor_kernel_disabled",
-                "1 if cuDNN failed the self-test and is switched off.")
+                "1 if some of cuDNN's graphs failed the self-test and are switched off.")
              .Add(labels)});
   }
 }

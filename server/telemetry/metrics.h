@@ -49,6 +49,7 @@ class Metrics {
   std::array<prometheus::Counter*, Strategy::kPassKeys + 1> strategies = {};  // But for kAuto.
   prometheus::Counter &query_tokens, &key_tokens;
   prometheus::Histogram& request_keys;
+  prometheus::Family<prometheus::Counter>& kernel_flops;
   prometheus::Counter &flops, &transport_bytes, &routed_bytes, &restarts;
   prometheus::Counter &contexts_dropped, &contexts_expired, &contexts_lost;
   prometheus::Gauge &contexts, &context_tokens;

@@ -156,6 +156,7 @@ absl::StatusOr<std::shared_ptr<RankJob>> Session::Open(int64_t epoch, const rpc:
   const Strategy strategy{static_cast<Strategy::Kind>(start.strategy()), start.ulysses_degree()};
   Schedule schedule =
       MakePlanner(*problem, strategy, start.crew_size())(rank_ - start.first_rank());
+  if (start.has_results_apart()) SetResultApart(schedule);
   ShiftPeers(schedule, start.first_rank());
 
   Entry entry{.wants_timeline = request.reporting.timeline()};

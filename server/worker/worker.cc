@@ -13,6 +13,7 @@
 #include "engine/base/util.h"
 #include "proto/chunk_order.h"
 #include "ringfold/internal/v1/worker.grpc.pb.h"
+#include "server/common/hardware_messages.h"
 #include "server/common/host.h"
 #include "server/telemetry/log.h"
 #include "server/worker/data_service.h"
@@ -84,6 +85,7 @@ class Membership {
     hello.set_memory_bytes(options_.memory_bytes);
     hello.set_loopback_only(options_.loopback_only);
     hello.set_vendor_kernel_disabled(options_.device.vendor_kernel_disabled);
+    *hello.mutable_kernels() = ToMessages(options_.device.kernels);
     Report(news);
   }
 
@@ -91,7 +93,9 @@ class Membership {
     if (session_) return session_->Follow(order);
     epoch_ = order.epoch();
     const rpc::Assign& assign = order.assign();
-    ASSIGN_OR_RETURN(Device device, options_.device.open(assign.rank()));
+    ASSIGN_OR_RETURN(std::vector<KernelTraits> kernels, ReadKernels(assign.kernels()));
+    ASSIGN_OR_RETURN(Device device,
+                     options_.device.open(assign.rank(), assign.world(), std::move(kernels)));
     rpc::JoinRequest news;
     news.mutable_opened()->set_transport_address(device.transport->address());
     {

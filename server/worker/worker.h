@@ -3,8 +3,10 @@
 
 #include <functional>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
+#include "engine/strategy/hardware.h"
 #include "server/common/access_options.h"
 #include "server/worker/session.h"
 
@@ -14,7 +16,10 @@ namespace ringfold {
 struct TestedDevice {
   std::string backend, description;
   bool vendor_kernel_disabled = false;
-  std::function<absl::StatusOr<Device>(int rank)> open;  // For each epoch.
+  std::vector<KernelTraits> kernels = Hardware().kernels;
+  // For each epoch, with those of the kernels that all the ranks have.
+  std::function<absl::StatusOr<Device>(int rank, int world, std::vector<KernelTraits> kernels)>
+      open;
 };
 
 struct WorkerOptions {

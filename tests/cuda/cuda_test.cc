@@ -1,6 +1,5 @@
 // The real CUDA backend, kernels and NCCL transport, on the emulator and the doubles.
 
-#include <bit>
 #include <cmath>
 #include <future>
 #include <memory>
@@ -26,63 +25,16 @@ using testing::HasSubstr;
 constexpr AttendOptions kCausal{.causal = true};
 constexpr DType kBf16 = DType::kBFloat16;
 
-// Does what cuDNN is asked to, in float64, with a 16-bit result.
-class PlainVendor final : public VendorAttention {
- public:
-  absl::StatusOr<std::shared_ptr<const VendorPlan>> Plan(const VendorShape& shape) override {
-    shapes.insert(shape);
-    if (refuses) return absl::InternalError("not this shape");
-    return std::make_shared<PlainPlan>(shape, scale_error);
-  }
-
-  std::set<VendorShape> shapes;
-  bool refuses = false;
-  double scale_error = 1;
-
- private:
-  struct PlainPlan final : VendorPlan {
-    PlainPlan(const VendorShape& shape, double error) : s(shape), scale_error(error) {}
-
-    absl::Status Launch(const VendorArguments& arguments, CUstream stream) const override {
-      fake::LaunchOnStream(stream, [*this, arguments] {
-        for (int64_t row = 0; row < s.queries * s.heads; ++row)
-          Attend(arguments, row / s.heads, row % s.heads);
-      });
-      return absl::OkStatus();
-    }
-
-    void Attend(const VendorArguments& a, int64_t i, int64_t head) const {
-      const auto at = [](Address address) { return reinterpret_cast<std::byte*>(address); };
-      const int64_t kv_row = head / (s.heads / s.kv_heads) * (s.head_dim + s.value_dim);
-      std::vector<double> out(s.value_dim);
-      double sum = 0;
-      for (int64_t j = 0; j < (s.causal ? i + 1 : s.keys); ++j) {
-        const auto kv = [&](int64_t d) {
-          return LoadNumber(s.dtype, at(a.key_values + j * s.key_stride), kv_row + d);
-        };
-        double dot = 0;
-        for (int64_t d = 0; d < s.head_dim; ++d)
-          dot += LoadNumber(s.dtype, at(a.queries + i * s.query_stride), head * s.head_dim + d) *
-                 kv(d);
-        const double weight = std::exp(scale_error * a.scale * dot);
-        sum += weight;
-        for (int64_t d = 0; d < s.value_dim; ++d) out[d] += weight * kv(s.head_dim + d);
-      }
-      for (int64_t d = 0; d < s.value_dim; ++d)
-        StoreNumber(s.dtype, at(a.out), (i * s.heads + head) * s.value_dim + d, out[d] / sum);
-      StoreNumber(DType::kFloat32, at(a.lse), head * s.queries + i, std::log(sum));
-    }
-
-    VendorShape s;
-    double scale_error;
-  };
-};
-
 TEST_F(CudaTest, TheSelfTestPassesAndReachesEveryKernel) {
   const auto transport = std::move(Connect(1)[0]);
   const auto backend = CreateBackend(OpenGpu(0), {}).value();
   EXPECT_EQ(reference::CheckKernels(*backend, *transport, true), absl::OkStatus());
-  EXPECT_EQ(fake::LaunchedKernels().size(), kKernelCount);
+  std::vector<std::string> missed;
+  for (const KernelInfo& kernel : kKernels) {
+    if (!fake::LaunchedKernels().contains(kernel.name)) missed.emplace_back(kernel.name);
+  }
+  // Those go with cuDNN, and are checked with it.
+  EXPECT_THAT(missed, testing::ElementsAre("screen_rows", "stage_lse", "fold_rows", "add_rows"));
 }
 
 TEST_F(CudaTest, KernelsOnRandomMixesOfEveryOption) {
@@ -169,6 +121,11 @@ TEST_F(CudaTest, RemovingAnyBarrierOrWaitFromAKernelIsCaught) {
   cases.push_back(MakeCase({.queries = 2, .keys = 600, .head_dim = 40, .dtype = kBf16},
                            {.format = {.out_dtype = DType::kFloat32}}));
   cases.push_back(Oracle::MakeBackward(MakeCase({.queries = 140, .head_dim = 8, .dtype = kBf16})));
+  cases.push_back(MakeCase({.queries = 2, .keys = 100, .head_dim = 264, .dtype = kBf16},
+                           {.format = {.out_dtype = DType::kFloat32}}));
+  Case& spoilt =
+      cases.emplace_back(MakeCase({.queries = 140, .head_dim = 8, .dtype = kBf16}, kCausal));
+  for (const int key : {40, 70, 100}) spoilt.tensors["v"].Set(8 * key + key % 7, NAN);
   // By a failure, a wrong result, or bits that depend on the order of the warps.
   const auto is_caught = [](const Case& c, const std::string& site, std::set<std::string>* sites) {
     std::vector<reference::Outputs> results;
@@ -191,7 +148,7 @@ TEST_F(CudaTest, RemovingAnyBarrierOrWaitFromAKernelIsCaught) {
     }
     all.merge(sites);
   }
-  EXPECT_EQ(all.size(), 13);
+  EXPECT_EQ(all.size(), 17);
   EXPECT_EQ(caught, all);
 }
 
@@ -271,44 +228,55 @@ TEST_F(CudaTest, MemoryIsFreedAfterAFailure) {
   EXPECT_EQ(fake::LiveObjects(), 0);
 }
 
-TEST_F(CudaTest, TheVendorTakesLargeBlocksInFewShapes) {
-  const auto vendor = std::make_shared<PlainVendor>();
-  LocalGroup group = MakeGroup(2, {.attention = vendor, .least_side = 8, .scratch_bytes = 2000});
-  for (const AttendOptions& options :
-       {kCausal, AttendOptions{}, {.causal = true, .window_left = 50}, {.window_right = 3}}) {
-    for (const Strategy strategy : test::AllStrategies(2)) {
-      const Case c = MakeCase({.queries = 75,
-                               .keys = 101,
-                               .heads = 4,
-                               .kv_heads = 2,
-                               .head_dim = 8,
-                               .value_dim = 16,
-                               .dtype = kBf16},
-                              options);
-      ASSERT_EQ(Try(group, c, strategy, 2), "") << strategy.Label() << ": " << c.ToString();
-    }
-  }
-  EXPECT_TRUE(std::ranges::any_of(vendor->shapes, &VendorShape::causal));
-  for (const VendorShape& shape : vendor->shapes)
-    EXPECT_TRUE(std::has_single_bit<uint64_t>(shape.queries * shape.keys));
-
-  vendor->refuses = true;
-  EXPECT_EQ(Try(group, MakeCase({.queries = 64, .dtype = kBf16}, kCausal), {Strategy::kZigzag}),
-            "");
+TEST_F(CudaTest, WhatTheTransportNeedsIsLeftFree) {
+  const int64_t all = OpenGpu(0).facts().memory_bytes;
+  EXPECT_THAT(CreateBackend(OpenGpu(0), {.spare_bytes = all - kMiB}).status().message(),
+              HasSubstr("and NCCL needs"));
+  EXPECT_EQ(CreateBackend(OpenGpu(0), {.spare_bytes = all / 2}).status(), absl::OkStatus());
 }
 
-TEST_F(CudaTest, TheSelfTestCatchesAWrongVendorKernel) {
-  const auto vendor = std::make_shared<PlainVendor>();
-  const auto transport = std::move(Connect(1)[0]);
-  const auto backend =
-      CreateBackend(OpenGpu(0),
-                    {.vendor = {.attention = vendor, .least_side = 16, .scratch_bytes = 1 << 20}})
-          .value();
-  EXPECT_EQ(reference::CheckLargeBlocks(*backend, *transport, 16), absl::OkStatus());
-  EXPECT_EQ(vendor->shapes.size(), 4);  // Causal and dense, in two types.
-  vendor->scale_error = 1.01;
-  EXPECT_THAT(reference::CheckLargeBlocks(*backend, *transport, 16).message(),
-              HasSubstr("the self-test failed"));
+TEST_F(CudaTest, ALongSliceShowsThatItAdvances) {
+  // At this stated rate, a few pairs fill a batch.
+  BackendOptions options;
+  options.kernels.families.back().speed = 1e-7;
+  Backend* backend = nullptr;
+  LocalGroup group(Connect(1), [&](int) {
+    auto made = CreateBackend(OpenGpu(0), options).value();
+    backend = made.get();
+    return made;
+  });
+  ASSERT_EQ(Try(group, MakeCase({.queries = 64}), {Strategy::kRing}), "");
+  EXPECT_GE(backend->activity(), 3);
+}
+
+TEST_F(CudaTest, AHiddenValueReachesNoRowAndAVisibleOneOnlyItsOwnColumn) {
+  LocalGroup group = MakeGroup(1);
+  for (const DType dtype : {kBf16, DType::kFloat16, DType::kFloat32}) {
+    for (const auto& [queries, dim] : {std::pair{70, 64}, {70, 136}, {3, 64}, {9, 64}, {18, 328}}) {
+      for (const int rule : {0, 1, 2}) {
+        constexpr int64_t kKeys = 90;
+        Case c = MakeCase({.queries = queries,
+                           .keys = kKeys,
+                           .heads = 2,
+                           .kv_heads = 1,
+                           .head_dim = dim,
+                           .dtype = dtype},
+                          {.causal = rule == 0, .window_left = rule == 1 ? 1 : -1});
+        if (rule == 2)
+          c.Add({"attn_mask", DType::kBool, {1, 1, queries, kKeys}},
+                [](int64_t i) { return i / kKeys % 2 == 0 || i % 3 == 0; });
+        // The last and the first key that a row sees, and infinities of one sign and of both.
+        for (const auto& [key, column, value] :
+             {std::tuple<int64_t, int, double>{kKeys - 1, 0, NAN},
+              {kKeys - queries - 1, 1, NAN},
+              {kKeys - 2, dim - 1, INFINITY},
+              {kKeys - 2, 3, -INFINITY},
+              {kKeys - 1, 3, INFINITY}})
+          c.tensors["v"].Set(key * dim + column, value);
+        ASSERT_EQ(Try(group, c, {Strategy::kRing}), "") << c.ToString();
+      }
+    }
+  }
 }
 
 }  // namespace

@@ -37,6 +37,7 @@ struct Thread {
   std::unique_ptr<char[]> stack;
   Stop stop = Stop::kReady;
   std::vector<PendingCopy> copies;
+  bool vote = false;
 
   // The operands of the collective that it has stopped at.
   float value = 0, shuffled = 0;
@@ -54,7 +55,7 @@ struct Machine {
   std::array<Thread, kThreads> threads;
   std::jmp_buf scheduler;
   int current = 0;
-  uint32_t block = 0;
+  uint32_t block = 0, blocks = 0;
   std::vector<std::byte> shared;
   const Kernel* kernel = nullptr;
   const void* params = nullptr;
@@ -188,6 +189,7 @@ absl::Status Launch(const Kernel& kernel, const void* params, uint32_t blocks,
   const std::scoped_lock lock(machine.mutex);
   machine.kernel = &kernel;
   machine.params = params;
+  machine.blocks = blocks;
   machine.settings = &settings;
   machine.status = absl::OkStatus();
   for (int i = 0; i < kThreads; ++i) StartThread(i);
@@ -263,6 +265,16 @@ using emulator::Stop;
 
 int ThreadIndex() { return emulator::machine.current; }
 uint32_t BlockIndex() { return emulator::machine.block; }
+
+uint32_t BlockCount() { return emulator::machine.blocks; }
+
+bool AnyInBlock(bool vote) {
+  Current().vote = vote;
+  StopAt(Stop::kSyncBlock);
+  const bool any = std::ranges::any_of(emulator::machine.threads, &emulator::Thread::vote);
+  StopAt(Stop::kSyncBlock);
+  return any;
+}
 
 void SyncBlock(std::source_location site) {
   if (!emulator::IsRemoved(site)) StopAt(Stop::kSyncBlock);

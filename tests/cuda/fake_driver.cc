@@ -26,6 +26,7 @@ namespace ringfold::cuda::fake {
 namespace {
 
 constexpr int kGpus = 8, kHighPriority = -5;
+constexpr size_t kMemoryBytes = size_t{16} << 30;
 constexpr int kPatience = 12;  // Polls for which a starved stream waits.
 thread_local bool has_context = false;
 
@@ -90,6 +91,7 @@ void* Allocate(size_t bytes) {
   void* memory = std::aligned_alloc(256, RoundUp(static_cast<int64_t>(bytes), 256));
   std::memset(memory, 0xff, std::min(bytes, kMostPoisoned));
   world.allocations[reinterpret_cast<uint64_t>(memory)] = bytes;
+  world.largest_allocation = std::clamp(bytes, world.largest_allocation, kMemoryBytes);
   ++world.live_objects;
   return memory;
 }
@@ -111,10 +113,11 @@ void AddDevices(DriverApi& api) {
     return std::memcpy(name, "Fake", 5), CUDA_SUCCESS;
   };
   api.cuDeviceGetAttribute = [](int* value, CUdevice_attribute which, CUdevice) {
+    if (which == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT) return *value = 6, CUDA_SUCCESS;
     return *value = which == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? 9 : 0, CUDA_SUCCESS;
   };
   api.cuDeviceTotalMem = [](size_t* bytes, CUdevice) {
-    return *bytes = size_t{1} << 30, CUDA_SUCCESS;
+    return *bytes = kMemoryBytes, CUDA_SUCCESS;
   };
   api.cuDevicePrimaryCtxRetain = [](CUcontext* context, CUdevice) {
     return *context = reinterpret_cast<CUcontext>(&world), CUDA_SUCCESS;
@@ -184,6 +187,10 @@ void AddMemory(DriverApi& api) {
   // At once, which is the earliest that a real one could.
   api.cuMemFreeAsync = [](CUdeviceptr address, CUstream) {
     return Release([&] { Free(address); });
+  };
+  api.cuMemGetInfo = [](size_t* free, size_t* total) {
+    return Call("cuMemGetInfo",
+                [&] { *free = (*total = kMemoryBytes) - world.largest_allocation; });
   };
   api.cuMemHostAlloc = [](void** memory, size_t bytes, unsigned) {
     return Call("cuMemHostAlloc", [&] { *memory = Allocate(bytes); });
@@ -263,6 +270,7 @@ void Heal() {
   const std::scoped_lock lock(world.mutex);
   world.sticky = CUDA_SUCCESS;
   world.live_objects = 0;
+  world.largest_allocation = 0;
 }
 
 std::map<std::string, int> LaunchedKernels() {

@@ -44,6 +44,10 @@ int LiveObjects();
 // Queues host code as if it were a kernel.
 void LaunchOnStream(CUstream stream, std::function<void()> kernel);
 
+// With the double of cuDNN: makes the building of backward plans wait, and waits until one does.
+void HoldBackwardPlans(bool holds);
+void AwaitHeldPlan();
+
 DriverApi Driver();
 NcclApi Nccl();
 

@@ -1,5 +1,5 @@
-// The doubles as a shared library. Linked to as libcuda.so.1 and libnccl.so.2, it lets the real
-// program run a worker on the CUDA backend.
+// The doubles as a shared library. Linked to as libcuda.so.1, libnccl.so.2 and libcudnn.so.9, it
+// lets the real program run a worker on the CUDA backend.
 
 #include "tests/cuda/fake_gpus.h"
 #include "tests/cuda/fake_world.h"  // So that the world is made before the line below uses it.

@@ -29,6 +29,7 @@ struct World {
   std::map<uint64_t, size_t> allocations;
   std::map<std::string, int> launched;
   std::set<std::pair<int, int>> connected_pairs;
+  size_t largest_allocation = 0;  // A pool keeps that much.
   int live_objects = 0;
   int idle_polls = 0;
   CUresult sticky = CUDA_SUCCESS;

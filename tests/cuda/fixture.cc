@@ -34,9 +34,9 @@ std::unique_ptr<Backend> OpenBackend(int index) {
   return CreateBackend(OpenGpu(index), {}).value();
 }
 
-LocalGroup MakeGroup(int world, const VendorPath& vendor, double exchange_seconds) {
+LocalGroup MakeGroup(int world, const BackendOptions& options, double exchange_seconds) {
   return {Connect(world, exchange_seconds),
-          [&](int rank) { return CreateBackend(OpenGpu(rank), {.vendor = vendor}).value(); }};
+          [&](int rank) { return CreateBackend(OpenGpu(rank), options).value(); }};
 }
 
 std::string Judge(const Case& c, const Outputs& outputs) {

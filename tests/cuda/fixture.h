@@ -27,7 +27,8 @@ Gpu OpenGpu(int index);
 std::vector<std::unique_ptr<Transport>> Connect(int world, double exchange_seconds = 200,
                                                 const NcclApi& api = fake::Nccl());
 std::unique_ptr<Backend> OpenBackend(int index);
-test::LocalGroup MakeGroup(int world, const VendorPath& vendor = {}, double exchange_seconds = 200);
+test::LocalGroup MakeGroup(int world, const BackendOptions& options = {},
+                           double exchange_seconds = 200);
 
 // These say what is wrong, or nothing.
 std::string Judge(const reference::Case& c, const reference::Outputs& outputs);

@@ -39,6 +39,8 @@ float Widen(Element type, uint16_t bits);
 
 int ThreadIndex();
 uint32_t BlockIndex();
+uint32_t BlockCount();
+bool AnyInBlock(bool vote);
 void SyncBlock(std::source_location site = std::source_location::current());
 void SyncWarp(std::source_location site = std::source_location::current());
 float ShuffleXor(float value, int lanes);

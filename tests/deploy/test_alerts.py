@@ -93,7 +93,7 @@ CASES = {
     "RingfoldVendorKernelDisabled": {
         "cuDNN is off": (
             {'rank_vendor_kernel_disabled{rank="3"}': "1x60"},
-            (GROUP | {"rank": "3"}, "Rank 3 of a runs without cuDNN.")),
+            (GROUP | {"rank": "3"}, "Rank 3 of a runs without some or all of cuDNN.")),
         "cuDNN is on": ({'rank_vendor_kernel_disabled{rank="3"}': "0x60"}, None),
     },
 }  # fmt: skip

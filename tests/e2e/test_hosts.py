@@ -215,3 +215,26 @@ def test_two_hosts_and_a_partition_that_heals(hosts, save, tmp_path):
         b.plug(True)
         wait_for(lambda: status()["state"] == "ready")
         assert_serves()
+
+
+def test_calibration_tells_the_network_from_a_hosts_own_links(hosts, tmp_path):
+    a, b = hosts
+    cable_rate = 50e6
+    for host in hosts:
+        limit = ["root", "tbf", "rate", f"{cable_rate:.0f}bps", "burst", "256k", "latency", "1s"]
+        subprocess.run([*host.prefix, "tc", "qdisc", "add", "dev", "cable", *limit], check=True)
+
+    def named(host, *arguments):
+        rename = ["unshare", "--uts", "sh", "-c", 'hostname "$0" && exec "$@"', host.name]
+        return start(*host.prefix, *rename, PROGRAM, *arguments, "--workers=2", "--backend=cpu")
+
+    serve = ["serve", "--world-size=4", "--join-listen=0.0.0.0:7466"]
+    with named(b, "worker", f"--join={a.address}:7466"), named(a, *serve) as started:
+        started.await_ready()
+        status = subprocess.check_output([*a.prefix, PROGRAM, "status", "--json"], timeout=60)
+    rates = json.loads(status)["hardware"]
+    assert rates["node_size"] == 2
+    # The cable bounds these, however quick or busy the machine is. Latency may be taken off.
+    assert 0 < rates["network_hop_bytes_per_second"] <= rates["network_bytes_per_second"]
+    assert rates["network_bytes_per_second"] < 5 * cable_rate
+    assert rates["link_hop_bytes_per_second"] > 0

@@ -82,3 +82,54 @@ def test_bench_times_each_strategy(server):
     series = run_json("bench", "--tokens=64", "--repeats=2", "--server", server.address)
     assert [s["strategy"] for s in series] == STRATEGIES
     assert all(len(s["seconds"]) == 2 and s["predicted_seconds"] > 0 for s in series)
+
+
+DOCUMENTS = "30000,500,12000,7000,21000,900,3000,16000,25000,1500,5172,9000"
+
+
+@pytest.mark.parametrize("workers", [1, 8])
+@pytest.mark.parametrize("direction", [[], ["--backward"]])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        "--tokens=30000",
+        "--tokens=1M",
+        "--tokens=30000 --window=4095,0",
+        "--tokens=1M --window=4095,0",
+        f"--documents={DOCUMENTS}",
+    ],
+)
+def test_cudnn_has_the_common_requests_on_an_h100(shape, direction, workers):
+    flags = ["--heads=32", "--kv-heads=8", "--causal", "--hardware=h100-nvlink", "--json"]
+    done = run("plan", *shape.split(), *direction, f"--workers={workers}", *flags)
+    plan = json.loads(done.stdout)
+    assert plan["chosen"] is not None
+    assert plan["kernel_shares"]["cudnn"] >= 0.95
+    assert sum(plan["kernel_shares"].values()) == pytest.approx(1)
+
+
+@pytest.mark.parametrize(
+    ("flags", "kernel"),
+    [
+        ("--hardware=cpu", "cpu"),
+        ("--hardware=h100-nvlink --dropout=0.1", "tensor_cores"),
+        ("--hardware=h100-nvlink --dtype=float32", "general"),
+        ("--hardware=h100-nvlink --head-dim=512 --backward", "general"),
+    ],
+)
+def test_the_plan_names_the_kernel(flags, kernel):
+    shares = json.loads(run("plan", *flags.split(), "--json").stdout)["kernel_shares"]
+    assert shares == {"cudnn": 0, "tensor_cores": 0, "general": 0, "cpu": 0} | {kernel: 1}
+    assert f"{kernel} 100.0%" in run("plan", *flags.split()).stdout
+
+
+def test_a_ring_hop_has_a_rate_of_its_own(tmp_path):
+    def seconds(**rates):
+        rates = RATES | {"flops": 1e15, "link_bytes_per_second": 1e9} | rates
+        (tmp_path / "rates").write_text(json.dumps(rates))
+        plan = run_json("plan", "--workers=8", "--heads=8", "--hardware", tmp_path / "rates")
+        return {row["strategy"]: row["compute_seconds"] for row in plan["strategies"]}
+
+    even, slow = seconds(), seconds(link_hop_bytes_per_second=25e7)
+    assert slow["ring"] == pytest.approx(4 * even["ring"], rel=0.02)
+    assert slow["ulysses"] == even["ulysses"]

@@ -19,6 +19,7 @@ LocalGroup::Job LocalGroup::Load(const Case& c, Strategy strategy,
   Job job{std::make_shared<const Problem>(c.ToProblem())};
   job.schedules = PlanAllRanks(*job.problem, strategy, world());
   for (int rank = 0; rank < world(); ++rank) {
+    if (sets_results_apart) SetResultApart(job.schedules[rank]);
     auto execution =
         Execution::Create(job.problem, job.schedules[rank], *backends_[rank], *transports_[rank],
                           pages.empty() ? PageMemory() : pages[rank]);

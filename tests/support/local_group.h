@@ -44,6 +44,8 @@ class LocalGroup {
   Outputs Step(const Case& c, Strategy strategy, int64_t appended, int64_t page_tokens,
                int64_t portions = 1);
 
+  bool sets_results_apart = false;
+
   int world() const { return static_cast<int>(transports_.size()); }
   Transport& transport(int rank) { return *transports_[rank]; }
 

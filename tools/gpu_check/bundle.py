@@ -16,8 +16,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         root = Path(scratch, "gpu-check")
         install_licenses(root, install_program(root))
-        for script in ["run", "check.py"]:
-            shutil.copy(Path(__file__).with_name(script), root)
+        shutil.copy(Path(__file__).with_name("run"), root)
+        (root / "gpu_check").mkdir()
+        for script in ["check.py", "results.py", "service.py", "speed.py"]:
+            shutil.copy(Path(__file__).with_name(script), root / "gpu_check")
         write_archive(root, BUNDLE)
     if BUNDLE.stat().st_size >= MOST_BYTES:
         raise SystemExit(f"that is over the limit of {MOST_BYTES >> 20} MiB")

@@ -50,4 +50,4 @@ RingfoldStraggler:
 RingfoldVendorKernelDisabled:
   expr: ringfold_rank_vendor_kernel_disabled{$scope} == 1
   summary: cuDNN failed Ringfold's self-test
-  description: Rank {{ $labels.rank }} of {{ $labels.instance }} runs without cuDNN.
+  description: Rank {{ $labels.rank }} of {{ $labels.instance }} runs without some or all of cuDNN.

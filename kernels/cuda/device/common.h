@@ -5,10 +5,8 @@
 
 #include <cmath>
 
-#ifdef __CUDACC__
+#ifndef RINGFOLD_DEVICE  // An emulator has defined the instructions by now.
 #include "kernels/cuda/device/instructions.h"
-#else
-#include "tests/cuda/instructions.h"
 #endif
 
 namespace ringfold::cuda {
@@ -47,6 +45,16 @@ RINGFOLD_DEVICE float WarpSum(float value) {
 }
 
 RINGFOLD_DEVICE bool IsInfinite(float value) { return fabsf(value) == INFINITY; }
+
+// The bits of a 16-bit type's infinity.
+template <Element kType>
+inline constexpr uint32_t kInfinity = kType == Element::kFloat16 ? 0x7c00 : 0x7f80;
+
+// For each 16-bit number of a pair, 1 in its lowest bit if its size is at least that of the number
+// with the bits `least`. A NaN is the largest.
+RINGFOLD_DEVICE uint32_t AtLeast(uint32_t pair, uint32_t least) {
+  return ((pair & 0x7fff7fff) + (0x8000 - least) * 0x10001) >> 15 & 0x10001;
+}
 
 RINGFOLD_DEVICE int BytesOf(Element type) { return type == Element::kFloat32 ? 4 : 2; }
 

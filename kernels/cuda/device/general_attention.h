@@ -31,18 +31,19 @@ class GeneralAttention {
 
  private:
   RINGFOLD_DEVICE void AttendToPatch() {
-    const Address keys = tile_.Keys(),
-                  values = keys + int64_t{params_.head_dim} * BytesOf(params_.dtype);
+    const Address keys = tile_.Keys(), values = tile_.Values();
     for (int key = tile_.band().begin; key < tile_.band().end; key += GeneralShape::kColumns) {
-      const auto columns_of = [&](Address first) {
-        return [&, first](int j) {
-          return tile_.IsPresent(key + j) ? first + (key + j) * params_.key_stride : 0;
+      const auto columns_of = [&](Address first, int64_t stride) {
+        return [&, first, stride](int j) {
+          return tile_.IsPresent(key + j) ? first + (key + j) * stride : 0;
         };
       };
       float weights[kRows] = {};
-      Tile::MultiplyRows(0, params_.dtype, params_.head_dim, columns_of(keys), weights);
+      Tile::MultiplyRows(0, params_.dtype, params_.head_dim,
+                         columns_of(keys, params_.strides.k.token), weights);
       Softmax(weights, key + Lane());
-      Tile::AddWeightedRows(weights, params_.dtype, params_.value_dim, columns_of(values), out_);
+      Tile::AddWeightedRows(weights, params_.dtype, params_.value_dim,
+                            columns_of(values, params_.strides.v.token), out_);
     }
   }
 

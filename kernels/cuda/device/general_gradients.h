@@ -21,7 +21,7 @@ class GeneralGradients {
 
   RINGFOLD_DEVICE void Run() {
     const TileBand& band = tile_.band();
-    if (band.empty()) return;
+    if (!tile_.HasWork()) return;
     for (int operand = 0; operand < 2; ++operand) {
       Tile::LoadRows(operand, params_.dtype, tile_.SizeOf(operand),
                      [&](int row) { return row < band.tokens ? tile_.Row(row, operand) : 0; });
@@ -42,8 +42,9 @@ class GeneralGradients {
  private:
   RINGFOLD_DEVICE void Gather(int head, int first) {
     const auto columns_of = [&](int operand) {
-      return [&, address = tile_.Column(first, head, operand)](int j) {
-        return first + j < tile_.band().end ? address + j * tile_.column_stride() : 0;
+      return [&, address = tile_.Column(first, head, operand),
+              stride = tile_.ColumnStride(operand)](int j) {
+        return first + j < tile_.band().end ? address + j * stride : 0;
       };
     };
     const int operand = tile_.part(), column = first + Lane();

@@ -43,6 +43,7 @@ class GradientTile {
   }
 
   RINGFOLD_DEVICE const TileBand& band() const { return band_; }
+  RINGFOLD_DEVICE bool HasWork() const { return !band_.empty() && !patch_.IsDone(); }
   RINGFOLD_DEVICE int part() const { return part_; }
   // The query heads to go through.
   RINGFOLD_DEVICE int first_head() const {
@@ -62,24 +63,25 @@ class GradientTile {
   RINGFOLD_DEVICE Address Column(int column, int head, int operand) const {
     return kOfKeys ? Query(column, head, operand) : Key(column, patch_.KvHeadOf(head), operand);
   }
-  RINGFOLD_DEVICE int64_t row_stride() const {
-    return kOfKeys ? params_.key_stride : params_.query_stride;
+  RINGFOLD_DEVICE int64_t RowStride(int operand) const {
+    return kOfKeys ? KeyStride(operand) : QueryStride(operand);
   }
-  RINGFOLD_DEVICE int64_t column_stride() const {
-    return kOfKeys ? params_.query_stride : params_.key_stride;
+  RINGFOLD_DEVICE int64_t ColumnStride(int operand) const {
+    return kOfKeys ? QueryStride(operand) : KeyStride(operand);
   }
   // Of the row's operand, in float32.
   RINGFOLD_DEVICE Address Gradient(int row, int operand) const {
-    if (!kOfKeys) return patch_.Out(first_ + row, own_head_);
-    return patch_.KeyGradient(first_ + row, own_head_) + operand * sizeof(float) * params_.head_dim;
+    if (!kOfKeys) return patch_.Sums(first_ + row, own_head_);
+    return operand == 0 ? patch_.KeyGradient(first_ + row, own_head_)
+                        : patch_.ValueGradient(first_ + row, own_head_);
   }
 
   // Where the QueryStats of a pair are.
   RINGFOLD_DEVICE Address Lse(int row, int column, int head) const {
-    return patch_.Query(QueryOf(row, column), head) + params_.query_row.lse;
+    return patch_.GivenLse(QueryOf(row, column), head);
   }
   RINGFOLD_DEVICE Address Dot(int row, int column, int head) const {
-    return patch_.Lse(QueryOf(row, column), head);
+    return patch_.Stats(QueryOf(row, column), head);
   }
 
   RINGFOLD_DEVICE bool Drops(int row, int column, int head) const {
@@ -92,7 +94,7 @@ class GradientTile {
     if (!band_.Holds(row, column) || IsInfinite(stats.lse)) return {};
     const int query = QueryOf(row, column), key = KeyOf(row, column);
     const float capped = patch_.Capped(dot), score = patch_.Masked(capped, query, head, key);
-    const float weight = expf(score - stats.lse * params_.query_row.lse_unit);
+    const float weight = expf(score - stats.lse * params_.lse_unit);
     if (score == kNegativeInfinity || weight == 0) return {};
     const float draw = is_dropped ? 0 : params_.dropout.boost;
     const float tanh = params_.softcap > 0 ? capped / params_.softcap : 0;
@@ -111,10 +113,16 @@ class GradientTile {
   RINGFOLD_DEVICE int QueryOf(int row, int column) const { return kOfKeys ? column : first_ + row; }
   RINGFOLD_DEVICE int KeyOf(int row, int column) const { return kOfKeys ? first_ + row : column; }
   RINGFOLD_DEVICE Address Query(int query, int head, int operand) const {
-    return patch_.Query(query, head) + operand * params_.query_row.dout;
+    return operand == 0 ? patch_.Query(query, head) : patch_.Dout(query, head);
   }
   RINGFOLD_DEVICE Address Key(int key, int kv_head, int operand) const {
-    return patch_.Key(key, kv_head) + operand * params_.head_dim * BytesOf(params_.dtype);
+    return operand == 0 ? patch_.Key(key, kv_head) : patch_.Value(key, kv_head);
+  }
+  RINGFOLD_DEVICE int64_t QueryStride(int operand) const {
+    return operand == 0 ? params_.strides.q.token : params_.strides.dout.token;
+  }
+  RINGFOLD_DEVICE int64_t KeyStride(int operand) const {
+    return operand == 0 ? params_.strides.k.token : params_.strides.v.token;
   }
 
   const AttendParams& params_;

@@ -23,7 +23,10 @@ extern __shared__ __align__(128) unsigned char shared_memory[];
 
 RINGFOLD_DEVICE int ThreadIndex() { return static_cast<int>(threadIdx.x); }
 RINGFOLD_DEVICE uint32_t BlockIndex() { return blockIdx.x; }
+RINGFOLD_DEVICE uint32_t BlockCount() { return gridDim.x; }
 RINGFOLD_DEVICE void SyncBlock() { __syncthreads(); }
+// A barrier that also tells whether any thread said so.
+RINGFOLD_DEVICE bool AnyInBlock(bool vote) { return __syncthreads_or(vote) != 0; }
 RINGFOLD_DEVICE void SyncWarp() { __syncwarp(); }
 RINGFOLD_DEVICE float ShuffleXor(float value, int lanes) {
   return __shfl_xor_sync(~0u, value, lanes);

@@ -6,6 +6,7 @@
 #include "kernels/cuda/device/general_attention.h"
 #include "kernels/cuda/device/general_gradients.h"
 #include "kernels/cuda/device/gradient_rows.h"
+#include "kernels/cuda/device/row_runs.h"
 #include "kernels/cuda/device/rows.h"
 #include "kernels/cuda/device/tensor_core_attention.h"
 #include "kernels/cuda/device/tensor_core_gradients.h"
@@ -38,6 +39,16 @@ RINGFOLD_KERNEL(sum_rows, SumParams) { SumRows(params); }
 RINGFOLD_KERNEL(merge_splits, SplitParams) { MergeSplits(params); }
 
 RINGFOLD_KERNEL(merge_rows, MergeParams) { MergeRows(params); }
+
+RINGFOLD_KERNEL(screen_rows, RunParams) { ScreenRows(params); }
+
+RINGFOLD_KERNEL(stage_lse, RunParams) { StageLse(params); }
+
+RINGFOLD_KERNEL(fold_rows, RunParams) { FoldRows(params); }
+
+RINGFOLD_KERNEL(add_rows, RunParams) { AddRows(params); }
+
+RINGFOLD_KERNEL(round_rows, RunParams) { RoundRows(params); }
 
 RINGFOLD_KERNEL(copy_rows, CopyParams) { CopyRows(params); }
 

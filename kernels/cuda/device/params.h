@@ -3,6 +3,7 @@
 #ifndef RINGFOLD_KERNELS_CUDA_DEVICE_PARAMS_H_
 #define RINGFOLD_KERNELS_CUDA_DEVICE_PARAMS_H_
 
+#include <compare>
 #include <cstdint>
 
 #include "engine/problem/dropout.h"
@@ -18,14 +19,32 @@ inline constexpr int kWarpSize = 32;
 inline constexpr int kWarps = 4;
 inline constexpr int kThreads = kWarps * kWarpSize;  // In every kernel's blocks.
 
+struct Strides {
+  int64_t token = 0, head = 0;
+
+  auto operator<=>(const Strides&) const = default;
+};
+
+// What an attention kernel reads and writes, each as [tokens, heads] of dense rows.
+template <typename T>
+struct Operands {
+  T q, k, v, mask;
+  T dout, out, lse;  // Of the forward pass, given to the backward one.
+  // The state, in float32: out and lse so far or, backward, dq and dot(dout, out).
+  T sums, stats;
+  T dk, dv;  // In float32.
+  T result;  // The rounded out, where a kernel may write that itself.
+};
+
 // Consecutive queries against consecutive keys of one sequence, both counted from 0, as the
 // launch's heads are. Patches with the same queries can form a *chain*, such as one over many
 // pages. They then follow one another, share their tiles, and are folded into the state together.
 struct Patch {
-  int64_t first_tile = 0;  // The tiles in the launch's earlier chains.
-  // Of the first token's first head.
-  Address queries = 0, key_values = 0, mask = 0;
-  Address out = 0, lse = 0, key_gradients = 0;           // In float32.
+  int64_t first_tile = 0;     // The tiles in the launch's earlier chains.
+  Operands<Address> at = {};  // Of the first token's first head.
+  // If the patch only stands by for another kernel, the offset from the launch's `guards` of an
+  // int32 that is 0 if that kernel has left it alone.
+  int64_t guard = 0;
   int64_t slope_offset = 0;                              // In floats.
   int64_t sequence = 0, first_query = 0, first_key = 0;  // In the request.
   int64_t shift = 0;  // ALiBi subtracts slope * |key - (query + shift)|.
@@ -42,7 +61,7 @@ struct RowLayout {
 
 // A block works on some heads of one tile. No two tiles write to the same rows.
 struct AttendParams {
-  Address patches = 0;
+  Address patches = 0, guards = 0;
   int32_t patch_count = 0;
   int64_t tiles = 0;
   int32_t blocks_per_tile = 0;
@@ -54,9 +73,8 @@ struct AttendParams {
   // Head h reads the KV head (h + group_offset) / group, and is first_head + h of the request.
   int32_t heads = 0, kv_heads = 0, group = 1, group_offset = 0, first_head = 0;
 
-  RowLayout query_row;
-  int64_t query_stride = 0, key_stride = 0, gradient_stride = 0;
-  int32_t state_heads = 0, state_dim = 0;
+  Operands<Strides> strides;
+  float lse_unit = 1;  // Times this, the given lse is a natural logarithm.
 
   float scale = 1;
   bool has_extras = false;  // Whether any of the rest applies.
@@ -65,13 +83,14 @@ struct AttendParams {
   Address slopes = 0, key_mask = 0;  // 0 where there is none.
   bool has_mask = false;
   Element mask_dtype = Element::kBool;
-  int64_t mask_token_stride = 0, mask_head_stride = 0, mask_key_stride = 0;
+  int64_t mask_key_stride = 0;
 };
 
 enum class Role : uint8_t {
   kPlain,   // Forward, with only the band.
   kExtras,  // Forward, with the extras, chains and folded heads.
   kDecode,  // The same, for up to kDecodeRows rows.
+  kWide,    // The same, for heads that are too wide for one warp.
   kQueryGradients,
   kKeyGradients,
 };
@@ -88,12 +107,15 @@ enum class Role : uint8_t {
   RINGFOLD_KERNELS_OF_SIZE(F, f16, kFloat16, 64) \
   RINGFOLD_KERNELS_OF_SIZE(F, f16, kFloat16, 128) \
   RINGFOLD_KERNELS_OF_SIZE(F, f16, kFloat16, 256) \
+  F(attend_f16_wide, kFloat16, kWideDim, kWide) \
   RINGFOLD_KERNELS_OF_SIZE(F, bf16, kBFloat16, 64) \
   RINGFOLD_KERNELS_OF_SIZE(F, bf16, kBFloat16, 128) \
-  RINGFOLD_KERNELS_OF_SIZE(F, bf16, kBFloat16, 256)
+  RINGFOLD_KERNELS_OF_SIZE(F, bf16, kBFloat16, 256) \
+  F(attend_bf16_wide, kBFloat16, kWideDim, kWide)
 // clang-format on
 
 inline constexpr int kDecodeRows = 16;
+inline constexpr int kNarrowDim = 256, kWideDim = 576;
 inline constexpr int kMostSharedBytes = 99 * 1024;  // For a block, on every GPU from sm_80 on.
 
 // A block keeps a tile's *rows*, and the *columns* stream past them. The rows are queries and the
@@ -103,15 +125,18 @@ struct TensorCoreShape {
   static constexpr bool kIsBackward = kRole >= Role::kQueryGradients;
   // Of 16 rows, for each warp.
   static constexpr int kRowTiles = kRole == Role::kPlain && kDim <= 128 ? 2 : 1;
-  // When decoding, the warps share the rows and divide the columns.
-  static constexpr int kRows = kRole == Role::kDecode ? kDecodeRows : kWarps * kRowTiles * 16;
-  static constexpr int kWarpColumns = kRole == Role::kPlain
-                                          ? (kDim <= 64 ? 64 : 32)
-                                          : (kRole == Role::kDecode || kDim > 128 ? 16 : 32);
+  // When decoding, the warps share the rows and divide the columns. With wide heads they share
+  // both, and divide the head.
+  static constexpr bool kSharesRows = kRole == Role::kDecode || kRole == Role::kWide;
+  static constexpr int kRows = kSharesRows ? kDecodeRows : kWarps * kRowTiles * 16;
+  static constexpr int kWarpColumns =
+      kRole == Role::kPlain ? (kDim <= 64 ? 64 : 32)
+                            : (kRole == Role::kDecode || kDim == kNarrowDim ? 16 : 32);
   static constexpr int kColumns = kRole == Role::kDecode ? kWarps * kWarpColumns : kWarpColumns;
   static constexpr int kParts = kRole == Role::kKeyGradients && kDim > 128 ? 2 : 1;
-  static constexpr int kSharedBytes =
-      (kRows + 2 * kColumns) * kDim * 2 * (kIsBackward ? 2 : 1) + (kIsBackward ? kRows * 8 : 0);
+  static constexpr int kSharedBytes = (kRows + 2 * kColumns) * kDim * 2 * (kIsBackward ? 2 : 1) +
+                                      (kIsBackward ? kRows * 8 : 0) +
+                                      (kRole == Role::kWide ? kWarps * kRows * kColumns * 4 : 0);
   static_assert(kSharedBytes <= kMostSharedBytes);
 };
 
@@ -142,20 +167,19 @@ struct SplitParams {
   int32_t heads = 0, state_heads = 0, dim = 0;
 };
 
-// A partial result, whose out is dense [tokens][heads] rows, for some of a merge's tokens.
+// A partial result, of dense [tokens][heads] rows, for some of a merge's tokens.
 struct Partial {
   Address out = 0, lse = 0;
   int64_t first_token = 0, tokens = 0;
-  int64_t lse_token_stride = 0, lse_head_stride = 0;  // In floats.
-  float lse_unit = 1;                                 // Times this, its lse is a natural logarithm.
+  float lse_unit = 1;  // Times this, its lse is a natural logarithm.
   Element dtype = Element::kFloat32;
 };
 
-// Merges partial results into a slice of a state. With `result`, it also finishes the state.
+// Merges partial results into a state. With `result`, it also finishes the state.
 struct MergeParams {
   Address out = 0, lse = 0;
   int64_t tokens = 0;
-  int32_t heads = 0, state_heads = 0, dim = 0;
+  int32_t heads = 0, dim = 0;
 
   Address partials = 0;
   int32_t partial_count = 0;
@@ -164,6 +188,26 @@ struct MergeParams {
   Element result_dtype = Element::kFloat32;
   Address sinks = 0;    // By head, or 0.
   float lse_scale = 1;  // For the lse that is written.
+};
+
+// Some tokens' rows, in a launch of the kernels that go with a library's. Their head sizes are
+// multiples of 8. A block takes kRunRows of the rows.
+struct RowRun {
+  int64_t first_block = 0;  // The blocks in the launch's earlier runs.
+  Address from = 0, from_lse = 0, to = 0, to_lse = 0;
+  int64_t guard = -1;  // As in Patch, or -1 for none.
+  int64_t tokens = 0;
+};
+inline constexpr int kRunRows = 128;
+
+struct RunParams {
+  Address runs = 0, guards = 0;
+  int32_t run_count = 0;
+  int64_t blocks = 0;  // A smaller grid takes them in turns.
+  int32_t heads = 0, dim = 0;
+  Strides from, from_lse, to, to_lse;
+  Element dtype = Element::kBFloat16;
+  float lse_unit = 1;
 };
 
 // A backward pass's Reset and Finish, on whole buffers.

@@ -10,9 +10,14 @@ namespace ringfold::cuda {
 // It reads the patch again each time, so that it holds few registers during a main loop.
 class PatchView {
  public:
-  // The last patch of the tile's chain.
-  RINGFOLD_DEVICE PatchView(const AttendParams& params, int64_t tile)
-      : params_(params), address_(FindRecord<Patch>(params.patches, params.patch_count, tile)) {}
+  RINGFOLD_DEVICE PatchView(const AttendParams& params, int64_t tile) : params_(params) {
+    Find(tile);
+  }
+
+  // Moves to the last patch of the tile's chain.
+  RINGFOLD_DEVICE void Find(int64_t tile) {
+    address_ = FindRecord<Patch>(params_.patches, params_.patch_count, tile);
+  }
 
   RINGFOLD_DEVICE Patch get() const { return Load<Patch>(address_); }
 
@@ -30,22 +35,29 @@ class PatchView {
     return Max(0, Min(params_.heads, kv_head * params_.group - params_.group_offset));
   }
 
-  RINGFOLD_DEVICE Address Query(int query, int head) const {
-    return get().queries + query * params_.query_stride + int64_t{head} * params_.query_row.bytes;
+  // Whether another kernel does this patch.
+  RINGFOLD_DEVICE bool IsDone() const {
+    return params_.guards != 0 && Load<int32_t>(params_.guards + get().guard) != 0;
   }
-  RINGFOLD_DEVICE Address Key(int key, int kv_head) const {
-    return get().key_values + key * params_.key_stride +
-           KeyColumn(kv_head) * BytesOf(params_.dtype);
+
+// NOLINTBEGIN(bugprone-macro-parentheses): `operand` is a member's name.
+#define RINGFOLD_ROW_OF(Name, operand)                                     \
+  RINGFOLD_DEVICE Address Name(int token, int head) const {                \
+    const Strides& strides = params_.strides.operand;                      \
+    return get().at.operand + token * strides.token + head * strides.head; \
   }
-  RINGFOLD_DEVICE Address KeyGradient(int key, int kv_head) const {
-    return get().key_gradients + key * params_.gradient_stride + KeyColumn(kv_head) * sizeof(float);
-  }
-  RINGFOLD_DEVICE Address Out(int query, int head) const {
-    return get().out + StateRow(query, head) * params_.state_dim * sizeof(float);
-  }
-  RINGFOLD_DEVICE Address Lse(int query, int head) const {
-    return get().lse + StateRow(query, head) * sizeof(float);
-  }
+  // NOLINTEND(bugprone-macro-parentheses)
+  RINGFOLD_ROW_OF(Query, q)
+  RINGFOLD_ROW_OF(Key, k)
+  RINGFOLD_ROW_OF(Value, v)
+  RINGFOLD_ROW_OF(MaskRow, mask)
+  RINGFOLD_ROW_OF(Dout, dout)
+  RINGFOLD_ROW_OF(GivenLse, lse)
+  RINGFOLD_ROW_OF(Sums, sums)
+  RINGFOLD_ROW_OF(Stats, stats)
+  RINGFOLD_ROW_OF(KeyGradient, dk)
+  RINGFOLD_ROW_OF(ValueGradient, dv)
+#undef RINGFOLD_ROW_OF
 
   RINGFOLD_DEVICE bool IsPadding(int key) const {
     if (params_.key_mask == 0) return false;
@@ -65,9 +77,7 @@ class PatchView {
       score -= slope * fabsf(static_cast<float>(key - query - get().shift));
     }
     if (!params_.has_mask) return score;
-    const float addend =
-        MaskAddend(get().mask + query * params_.mask_token_stride +
-                   head * params_.mask_head_stride + key * params_.mask_key_stride);
+    const float addend = MaskAddend(MaskRow(query, head) + key * params_.mask_key_stride);
     return addend == kNegativeInfinity ? addend : score + addend;
   }
 
@@ -80,13 +90,6 @@ class PatchView {
   }
 
  private:
-  RINGFOLD_DEVICE int64_t KeyColumn(int kv_head) const {
-    return int64_t{kv_head} * (params_.head_dim + params_.value_dim);
-  }
-  RINGFOLD_DEVICE int64_t StateRow(int query, int head) const {
-    return int64_t{query} * params_.state_heads + head;
-  }
-
   RINGFOLD_DEVICE float MaskAddend(Address address) const {
     const Element type = params_.mask_dtype;
     if (type == Element::kBool) return Load<uint8_t>(address) != 0 ? 0 : kNegativeInfinity;
@@ -99,7 +102,7 @@ class PatchView {
   }
 
   const AttendParams& params_;
-  Address address_;
+  Address address_ = 0;
 };
 
 // The band as a tile sees it. The tile's tokens count from its first, and the columns from the

@@ -28,7 +28,9 @@ class QueryTile {
   }
 
   // These move to the first and the next patch in which the tile sees keys, if there is one.
-  RINGFOLD_DEVICE bool First() { return heads_ > 0 && (!band_.empty() || Next()); }
+  RINGFOLD_DEVICE bool First() {
+    return heads_ > 0 && !patch_.IsDone() && (!band_.empty() || Next());
+  }
   RINGFOLD_DEVICE bool Next() {
     while (!kIsPlain && patch_.Retreat()) {
       Enter(band_.tokens);
@@ -37,15 +39,23 @@ class QueryTile {
     return false;
   }
 
+  // Goes back to where the constructor left it.
+  RINGFOLD_DEVICE void Restart() {
+    if (kIsPlain) return;
+    patch_.Find(Index(params_));
+    Enter(band_.tokens);
+  }
+
   RINGFOLD_DEVICE const TileBand& band() const { return band_; }
   RINGFOLD_DEVICE bool Has(int row) const {
     return row / fold() < band_.tokens && row % fold() < heads_;
   }
 
   RINGFOLD_DEVICE Address Query(int row) const { return patch_.Query(QueryOf(row), HeadOf(row)); }
-  RINGFOLD_DEVICE Address Out(int row) const { return patch_.Out(QueryOf(row), HeadOf(row)); }
-  RINGFOLD_DEVICE Address Lse(int row) const { return patch_.Lse(QueryOf(row), HeadOf(row)); }
+  RINGFOLD_DEVICE Address Out(int row) const { return patch_.Sums(QueryOf(row), HeadOf(row)); }
+  RINGFOLD_DEVICE Address Lse(int row) const { return patch_.Stats(QueryOf(row), HeadOf(row)); }
   RINGFOLD_DEVICE Address Keys() const { return patch_.Key(0, patch_.KvHeadOf(head_)); }
+  RINGFOLD_DEVICE Address Values() const { return patch_.Value(0, patch_.KvHeadOf(head_)); }
 
   // Padding is never loaded, so whatever it holds cannot reach a result.
   RINGFOLD_DEVICE bool IsPresent(int key) const {

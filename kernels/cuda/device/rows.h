@@ -17,7 +17,7 @@ class RowMerge {
         head_(static_cast<int>(row - token_ * params.heads)) {}
 
   RINGFOLD_DEVICE void Run() {
-    const Address lse = params_.lse + StateRow() * sizeof(float);
+    const Address lse = params_.lse + row_ * sizeof(float);
     const auto own = Load<float>(lse);
     const float sink =
         params_.sinks != 0 ? Load<float>(params_.sinks + head_ * sizeof(float)) : kNegativeInfinity;
@@ -34,8 +34,6 @@ class RowMerge {
   }
 
  private:
-  RINGFOLD_DEVICE int64_t StateRow() const { return token_ * params_.state_heads + head_; }
-
   // Calls visit(out, type, natural-log lse) for each partial result in which the row is not empty.
   template <typename Visitor>
   RINGFOLD_DEVICE void ForEachSide(Visitor visit) const {
@@ -43,10 +41,7 @@ class RowMerge {
       const auto partial = Load<Partial>(params_.partials + i * sizeof(Partial));
       if (token_ < partial.first_token || token_ >= partial.first_token + partial.tokens) continue;
       const int64_t row = row_ - partial.first_token * params_.heads;
-      const auto lse =
-          Load<float>(partial.lse + ((token_ - partial.first_token) * partial.lse_token_stride +
-                                     head_ * partial.lse_head_stride) *
-                                        sizeof(float));
+      const auto lse = Load<float>(partial.lse + row * sizeof(float));
       if (!IsInfinite(lse))
         visit(partial.out + row * params_.dim * BytesOf(partial.dtype), partial.dtype,
               RoundedProduct(lse, partial.lse_unit));
@@ -55,7 +50,7 @@ class RowMerge {
 
   template <int kCount>
   RINGFOLD_DEVICE void WriteOut(float own, float inverse) const {
-    const Address state = params_.out + StateRow() * params_.dim * sizeof(float);
+    const Address state = params_.out + row_ * params_.dim * sizeof(float);
     for (int64_t d = Lane() * kCount; d < params_.dim; d += kWarpSize * kCount) {
       Bundle<float, kCount> sum = {};
       const auto add = [&](Address out, Element type, float lse) {

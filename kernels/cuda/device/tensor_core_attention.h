@@ -5,13 +5,19 @@
 // is on its way, and while they multiply by V, the next K is.
 //
 // Decoding has too few rows to share out, so there all the warps take the same 16, and each a
-// quarter of the keys.
+// quarter of the keys. With wide heads they take the same keys too, and each a quarter of the head.
+//
+// A hidden key has a weight of 0, which must not meet a NaN. So where some rows cannot see some
+// keys, values that are not finite are zeroed, and a second pass gives them to the rows that see
+// them.
 
 #ifndef RINGFOLD_KERNELS_CUDA_DEVICE_TENSOR_CORE_ATTENTION_H_
 #define RINGFOLD_KERNELS_CUDA_DEVICE_TENSOR_CORE_ATTENTION_H_
 
+#include <type_traits>
+
 #include "kernels/cuda/device/query_tile.h"
-#include "kernels/cuda/device/tensor_core_tiles.h"
+#include "kernels/cuda/device/wide_tiles.h"
 
 namespace ringfold::cuda {
 
@@ -19,13 +25,15 @@ namespace ringfold::cuda {
 template <Element kType, int kDim, Role kRole>
 class TensorCoreAttention {
   using Shape = TensorCoreShape<kDim, kRole>;
-  using Tile = Tiles<kType, kDim>;
   static constexpr bool kIsPlain = kRole == Role::kPlain, kDecodes = kRole == Role::kDecode;
   static constexpr int kRowTiles = Shape::kRowTiles, kKeys = Shape::kColumns;
+  static constexpr bool kIsWide = kRole == Role::kWide;
+  using Tile = std::conditional_t<kIsWide, WideTiles<kType, kKeys>, Tiles<kType, kDim>>;
   static constexpr int kQueryBuffer = 0;
   static constexpr int kKeyBuffer = Shape::kRows * Tile::kRowBytes;
   static constexpr int kValueBuffer = kKeyBuffer + kKeys * Tile::kRowBytes;
-  static_assert(kValueBuffer + kKeys * Tile::kRowBytes == Shape::kSharedBytes);
+  static constexpr int kDotBuffer = kValueBuffer + kKeys * Tile::kRowBytes;  // With wide heads.
+  static_assert(kIsWide || kDotBuffer == Shape::kSharedBytes);
 
  public:
   RINGFOLD_DEVICE explicit TensorCoreAttention(const AttendParams& params)
@@ -43,49 +51,126 @@ class TensorCoreAttention {
       AttendToPatch();
     } while (tile_.Next());
 
-    if constexpr (kDecodes) {
-      RINGFOLD_UNROLL_BY(1)
-      for (int turn = 0; turn < kWarps; ++turn) {
-        if (turn == Warp()) FoldIntoState();
-        SyncBlock();  // The warps have the same rows, and take turns.
-      }
-    } else {
-      FoldIntoState();
-    }
+    InTurns([&] { FoldIntoState(); });
+    if (!AnyInBlock(has_cleared_)) return;
+    RINGFOLD_UNROLL_BY(1)
+    for (int sign = 0; sign < 2; ++sign) RestoreNonFinite(/*negative=*/sign == 1);
   }
 
  private:
   using Scores = Fragments<kRowTiles, Shape::kWarpColumns / 8>;
 
-  static RINGFOLD_DEVICE int WarpRow() { return kDecodes ? 0 : Warp() * kRowTiles * 16; }
+  static RINGFOLD_DEVICE int WarpRow() { return Shape::kSharesRows ? 0 : Warp() * kRowTiles * 16; }
   static RINGFOLD_DEVICE int WarpKey() { return kDecodes ? Warp() * Shape::kWarpColumns : 0; }
   // This thread holds parts of 2 * kRowTiles rows.
   static RINGFOLD_DEVICE int RowOf(int r) { return WarpRow() + FragmentRow(r); }
 
-  RINGFOLD_DEVICE void AttendToPatch() {
-    const TileBand& band = tile_.band();
-    const Address keys = tile_.Keys();
-    FetchKeys(kKeyBuffer, keys, band.begin, params_.head_dim);
-    for (int key = band.begin; key < band.end; key += kKeys) {
-      WaitForCopies();
-      SyncBlock();  // K is here, and every warp is done with the last V.
-      FetchKeys(kValueBuffer, keys + 2 * params_.head_dim, key, params_.value_dim);
-      Scores scores = {};
-      Tile::MultiplyRows(kQueryBuffer, WarpRow(), kKeyBuffer + WarpKey() * Tile::kRowBytes, scores);
-
-      WaitForCopies();
-      SyncBlock();  // V is here, and every warp is done with K.
-      if (key + kKeys < band.end) FetchKeys(kKeyBuffer, keys, key + kKeys, params_.head_dim);
-      Mask(scores, key + WarpKey());
-      Softmax(scores);
-      if (!kIsPlain && params_.dropout.is_on()) Drop(scores, key + WarpKey());
-      Tile::AddWeightedRows(scores, kValueBuffer + WarpKey() * Tile::kRowBytes, out_);
+  // When decoding, the warps write to the same rows, one after another.
+  template <typename Write>
+  static RINGFOLD_DEVICE void InTurns(Write write) {
+    if constexpr (kDecodes) {
+      RINGFOLD_UNROLL_BY(1)
+      for (int turn = 0; turn < kWarps; ++turn) {
+        if (turn == Warp()) write();
+        SyncBlock();
+      }
+    } else {
+      write();
     }
   }
 
-  RINGFOLD_DEVICE void FetchKeys(int buffer, Address keys, int key, int size) const {
-    Tile::template Fetch<kKeys>(buffer, keys + key * params_.key_stride, params_.key_stride, size,
+  RINGFOLD_DEVICE void AttendToPatch() {
+    const TileBand& band = tile_.band();
+    Address keys = tile_.Keys() + band.begin * params_.strides.k.token,
+            values = tile_.Values() + band.begin * params_.strides.v.token;
+    FetchKeys(keys, band.begin);
+    for (int key = band.begin; key < band.end; key += kKeys) {
+      WaitForCopies();
+      SyncBlock();  // K is here, and every warp is done with the last V.
+      FetchValues(values, key);
+      keys += kKeys * params_.strides.k.token;
+      values += kKeys * params_.strides.v.token;
+      Scores scores = {};
+      if constexpr (kIsWide) {
+        Tile::ScatterDots(kQueryBuffer, kKeyBuffer, params_.head_dim, kDotBuffer);
+      } else {
+        Tile::MultiplyRows(kQueryBuffer, WarpRow(), kKeyBuffer + WarpKey() * Tile::kRowBytes,
+                           scores);
+      }
+
+      WaitForCopies();
+      if (HidesKeys(key)) has_cleared_ |= ClearValues();
+      SyncBlock();  // V is here, and every warp is done with K.
+      if (key + kKeys < band.end) FetchKeys(keys, key + kKeys);
+      if constexpr (kIsWide) Tile::GatherDots(kDotBuffer, scores);
+      Mask(scores, key + WarpKey());
+      Softmax(scores);
+      if (!kIsPlain && params_.dropout.is_on()) Drop(scores, key + WarpKey());
+      AddValues(scores);
+    }
+  }
+
+  RINGFOLD_DEVICE bool HidesKeys(int key) const {
+    return (!kIsPlain && params_.has_mask) || !tile_.band().Covers(key, kKeys);
+  }
+
+  // These take the address of `key`.
+  RINGFOLD_DEVICE void FetchKeys(Address keys, int key) const {
+    Fetch(kKeyBuffer, keys, params_.strides.k.token, key, params_.head_dim);
+  }
+  RINGFOLD_DEVICE void FetchValues(Address values, int key) const {
+    Fetch(kValueBuffer, values, params_.strides.v.token, key, params_.value_dim);
+  }
+  RINGFOLD_DEVICE void Fetch(int buffer, Address first, int64_t stride, int key, int size) const {
+    Tile::template Fetch<kKeys>(buffer, first, stride, size,
                                 [&](int row) { return tile_.IsPresent(key + row); });
+  }
+
+  RINGFOLD_DEVICE bool ClearValues() const {
+    if constexpr (kIsWide) {
+      return Tile::template ClearNonFinite<kKeys>(kValueBuffer, params_.value_dim);
+    } else {
+      return Tile::template ClearNonFinite<kKeys>(kValueBuffer);
+    }
+  }
+
+  RINGFOLD_DEVICE void AddValues(const Scores& weights) {
+    if constexpr (kIsWide) {
+      Tile::AddWeightedRows(weights, kValueBuffer, params_.value_dim, out_);
+    } else {
+      Tile::AddWeightedRows(weights, kValueBuffer + WarpKey() * Tile::kRowBytes, out_);
+    }
+  }
+
+  // Adds an infinity to each element of the state that sees one of that sign, or a NaN. Both signs
+  // together make a NaN. The tensor cores do the counting, so bad values cost no more than good
+  // ones.
+  RINGFOLD_DEVICE void RestoreNonFinite(bool negative) {
+    ForEachElement(out_, [](float& sum, int, int) { sum = 0; });
+    tile_.Restart();
+    do {
+      const TileBand& band = tile_.band();
+      for (int key = band.begin; key < band.end; key += kKeys) {
+        if (!HidesKeys(key)) continue;
+        FetchValues(tile_.Values() + key * params_.strides.v.token, key);
+        Scores seen = {};
+        Mask(seen, key + WarpKey());
+        ForEachElement(seen, [](float& s, int, int) { s = s == kNegativeInfinity ? 0 : 1; });
+        WaitForCopies();
+        Tile::template MarkNonFinite<kKeys>(kValueBuffer, negative);
+        SyncBlock();  // The marks are here.
+        AddValues(seen);
+        SyncBlock();  // Every warp is done with them.
+      }
+    } while (tile_.Next());
+    InTurns([&] {
+      ForEachElement(out_, [&](float& count, int r, int offset) {
+        const int column = FragmentColumn(Tile::SumColumn(offset / 8) + offset % 8);
+        if (count > 0 && tile_.Has(RowOf(r)))
+          AddTo<1>(tile_.Out(RowOf(r)) + column * sizeof(float),
+                   {{negative ? -INFINITY : INFINITY}});
+      });
+    });
   }
 
   // Turns dot products into scores in base 2.
@@ -124,7 +209,7 @@ class TensorCoreAttention {
       top[r] = SafeTop(top[r]);
       sum_[r] *= decay;
       RINGFOLD_UNROLL
-      for (int n = 0; n < kDim / 8; ++n) {
+      for (int n = 0; n < Tile::kSumTiles; ++n) {
         out_[r / 2][n][r % 2 * 2] *= decay;
         out_[r / 2][n][r % 2 * 2 + 1] *= decay;
       }
@@ -148,15 +233,16 @@ class TensorCoreAttention {
       const bool sees_keys = tile_.Has(RowOf(r)) && sum != 0;
       const Address lse = tile_.Lse(RowOf(r));
       const float old_lse = sees_keys ? Load<float>(lse) : 0;
-      SyncWarp();  // All four lanes of the row have read it.
+      if constexpr (kIsWide) SyncBlock();  // Every warp has read it.
+      if constexpr (!kIsWide) SyncWarp();  // All four lanes of the row have.
       if (!sees_keys) continue;
       const Fold fold(old_lse, top_[r] / kLog2E, sum, kIsPlain ? 1 : params_.dropout.boost);
-      if (Lane() % 4 == 0) Store(lse, fold.lse);
+      if (Lane() % 4 == 0 && (!kIsWide || Warp() == 0)) Store(lse, fold.lse);
       const Address out = tile_.Out(RowOf(r)) + FragmentColumn(0) * sizeof(float);
       RINGFOLD_UNROLL
-      for (int n = 0; n < kDim / 8; ++n) {
-        if (8 * n >= params_.value_dim) continue;
-        fold.Apply<2>(out + 8 * sizeof(float) * n,
+      for (int n = 0; n < Tile::kSumTiles; ++n) {
+        if (Tile::SumColumn(n) >= params_.value_dim) continue;
+        fold.Apply<2>(out + Tile::SumColumn(n) * sizeof(float),
                       {{out_[r / 2][n][r % 2 * 2], out_[r / 2][n][r % 2 * 2 + 1]}});
       }
     }
@@ -164,7 +250,8 @@ class TensorCoreAttention {
 
   const AttendParams& params_;
   QueryTile<kIsPlain> tile_;
-  Fragments<kRowTiles, kDim / 8> out_ = {};
+  bool has_cleared_ = false;
+  Fragments<kRowTiles, Tile::kSumTiles> out_ = {};
   float top_[2 * kRowTiles];       // In base 2.
   float sum_[2 * kRowTiles] = {};  // Of this thread's columns only.
 };

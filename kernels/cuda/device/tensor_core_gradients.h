@@ -77,7 +77,7 @@ class TensorCoreGradients {
 
   RINGFOLD_DEVICE void Run() {
     const TileBand& band = tile_.band();
-    if (band.empty()) return;
+    if (!tile_.HasWork()) return;
     int head = tile_.first_head(), column = band.begin;
     FetchRows();
     FetchColumns(0, head, column);
@@ -120,8 +120,8 @@ class TensorCoreGradients {
     const auto is_present = [&](int row) { return row < tile_.band().tokens; };
     RINGFOLD_UNROLL
     for (int operand = 0; operand < 2; ++operand) {
-      Tile::template Fetch<kRows>(RowBuffer(operand), tile_.Row(0, operand), tile_.row_stride(),
-                                  tile_.SizeOf(operand), is_present);
+      Tile::template Fetch<kRows>(RowBuffer(operand), tile_.Row(0, operand),
+                                  tile_.RowStride(operand), tile_.SizeOf(operand), is_present);
     }
     if (const int row = ThreadIndex(); !kOfKeys && row < kRows)
       FetchStats(row, row, 0, tile_.first_head(), is_present(row));
@@ -131,9 +131,9 @@ class TensorCoreGradients {
     const auto is_present = [&](int i) { return first + i < tile_.band().end; };
     RINGFOLD_UNROLL
     for (int operand = 0; operand < 2; ++operand) {
-      Tile::template Fetch<kColumns>(ColumnBuffer(stage, operand),
-                                     tile_.Column(first, head, operand), tile_.column_stride(),
-                                     tile_.SizeOf(operand), is_present);
+      Tile::template Fetch<kColumns>(
+          ColumnBuffer(stage, operand), tile_.Column(first, head, operand),
+          tile_.ColumnStride(operand), tile_.SizeOf(operand), is_present);
     }
     if (const int i = ThreadIndex(); kOfKeys && i < kColumns)
       FetchStats(stage * kColumns + i, 0, first + i, head, is_present(i));
@@ -154,7 +154,7 @@ class TensorCoreGradients {
       });
     };
     if (is_dense) {
-      const float scale = kLog2E * params_.scale, unit = kLog2E * params_.query_row.lse_unit;
+      const float scale = kLog2E * params_.scale, unit = kLog2E * params_.lse_unit;
       for_each_pair([&](float dot, float dp, QueryStats stats, int, int) {
         const float weight =
             FastExp2(dot * scale - (IsInfinite(stats.lse) ? INFINITY : stats.lse * unit));

@@ -45,6 +45,9 @@ template <Element kType, int kDim>
 class Tiles {
  public:
   static constexpr int kRowBytes = 2 * kDim;
+  // A warp's weighted sums, in tiles of 8 elements, and where in a row each begins.
+  static constexpr int kSumTiles = kDim / 8;
+  static RINGFOLD_DEVICE int SumColumn(int tile) { return 8 * tile; }
 
   // Starts to load evenly spaced rows of `size` elements. Absent rows become zeros.
   template <int kRows, typename IsPresent>
@@ -68,18 +71,37 @@ class Tiles {
     });
   }
 
-  // Zeroes those of the chunks that this thread fetched that hold an infinity or a NaN.
+  // Zeroes the infinities and NaNs among what this thread fetched. Returns whether there were any.
   template <int kRows>
-  static RINGFOLD_DEVICE void ClearNonFinite(int buffer) {
-    // Adding 1 to an exponent of all ones carries into the sign's place.
-    constexpr uint32_t kExponents = kType == Element::kFloat16 ? 0x7c007c00 : 0x7f807f80;
-    constexpr uint32_t kSigns = 0x80008000, kOnes = kSigns - kExponents;
+  static RINGFOLD_DEVICE bool ClearNonFinite(int buffer) {
+    bool found = false;
     ForEachChunk<kRows>([&](int, int offset) {
-      const auto chunk = LoadShared<Bundle<uint32_t, 4>>(buffer + offset);
-      uint32_t carries = 0;
+      auto chunk = LoadShared<Bundle<uint32_t, 4>>(buffer + offset);
+      uint32_t any = 0;
       RINGFOLD_UNROLL
-      for (const uint32_t pair : chunk.at) carries |= (pair & kExponents) + kOnes;
-      if ((carries & kSigns) != 0) StoreShared(buffer + offset, Bundle<uint32_t, 4>{});
+      for (const uint32_t pair : chunk.at) any |= AtLeast(pair, kInfinity<kType>);
+      if (any == 0) return;
+      found = true;
+      RINGFOLD_UNROLL
+      for (uint32_t& pair : chunk.at) pair &= ~(AtLeast(pair, kInfinity<kType>) * 0xffff);
+      StoreShared(buffer + offset, chunk);
+    });
+    return found;
+  }
+
+  // Among what this thread fetched, makes each NaN and each infinity of one sign a positive number,
+  // and all else 0.
+  template <int kRows>
+  static RINGFOLD_DEVICE void MarkNonFinite(int buffer, bool negative) {
+    ForEachChunk<kRows>([&](int, int offset) {
+      auto chunk = LoadShared<Bundle<uint32_t, 4>>(buffer + offset);
+      RINGFOLD_UNROLL
+      for (uint32_t& pair : chunk.at) {
+        const uint32_t has_sign = (negative ? pair : ~pair) >> 15;
+        pair = (AtLeast(pair, kInfinity<kType> + 1) | (AtLeast(pair, kInfinity<kType>) & has_sign))
+               << 14;
+      }
+      StoreShared(buffer + offset, chunk);
     });
   }
 
@@ -109,10 +131,12 @@ class Tiles {
   }
 
   // sums += the weights, rounded, times the tile `right`, which may begin 64 elements into its rows
-  // or a multiple of that.
-  template <int kRowTiles, int kColumnTiles, int kSumTiles>
+  // or a multiple of that. If `sums` is wider than the tile, `first` says which of its tiles to add
+  // to.
+  template <int kRowTiles, int kColumnTiles, int kCount>
   static RINGFOLD_DEVICE void AddWeightedRows(const Fragments<kRowTiles, kColumnTiles>& weights,
-                                              int right, Fragments<kRowTiles, kSumTiles>& sums) {
+                                              int right, Fragments<kRowTiles, kCount>& sums,
+                                              int first = 0) {
     const int lane = Lane();
     RINGFOLD_UNROLL
     for (int j = 0; j < kColumnTiles / 2; ++j) {
@@ -126,13 +150,13 @@ class Tiles {
         }
       }
       RINGFOLD_UNROLL
-      for (int n = 0; n < kSumTiles / 2; ++n) {
+      for (int n = 0; n < Min(kCount, kSumTiles) / 2; ++n) {
         uint32_t rows[4];
         LoadMatrices<true>(right + Moved(Swizzled(lane % 16, lane / 16), j, n), rows);
         RINGFOLD_UNROLL
         for (int m = 0; m < kRowTiles; ++m) {
-          Mma<kType>(sums[m][2 * n], rounded[m], rows[0], rows[1]);
-          Mma<kType>(sums[m][2 * n + 1], rounded[m], rows[2], rows[3]);
+          Mma<kType>(sums[m][first + 2 * n], rounded[m], rows[0], rows[1]);
+          Mma<kType>(sums[m][first + 2 * n + 1], rounded[m], rows[2], rows[3]);
         }
       }
     }

@@ -1,5 +1,6 @@
 """What calls return. The fields are those of the files in proto/, which describe each."""
 
+import dataclasses
 import functools
 import operator
 import typing
@@ -61,6 +62,8 @@ class Summary:
     timeline: tuple[Span, ...]
     workers: int
     """How many of the ranks were given the request."""
+    kernel_shares: dict[str, float] = dataclasses.field(hash=False)
+    """The share of `flops` that each kernel was given, such as `{"cudnn": 1.0}`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,6 +78,24 @@ class WorkerStatus:
     memory_limit_bytes: int
     resident_bytes: int
     context_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kernel:
+    """A family of one kernel's work: what it takes, and how fast it is."""
+
+    kernel: str
+    family: str
+    needs: tuple[str, ...]
+    refuses: tuple[str, ...]
+    least_flops: float
+    least_queries: int
+    least_keys: int
+    speed: float
+    in_float32: bool
+    tile: int
+    busy_rows: int
+    plans_slowly: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,6 +115,9 @@ class Hardware:
     overlaps: bool
     client_bytes_per_second: float
     memory_bytes: int
+    link_hop_bytes_per_second: float
+    network_hop_bytes_per_second: float
+    kernels: tuple[Kernel, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -200,10 +224,14 @@ def _getters(kind: Any, descriptor: Any) -> list[tuple[str, Callable[[Any], obje
 def _getter(hint: Any, field: Any) -> Callable[[Any], object]:
     get, inner = operator.attrgetter(field.name), (*typing.get_args(hint), hint)[0]
     convert: Callable[[Any], object]
+    if typing.get_origin(hint) is dict:
+        return lambda message: dict(get(message))
     if field.enum_type:
         convert = functools.partial(_schema.enum_name, field.enum_type.name)
     elif field.message_type:
         convert = functools.partial(read, inner)
+    elif typing.get_origin(hint) is tuple:
+        convert = inner
     else:
         return get
     if typing.get_origin(hint) is tuple:
