@@ -165,6 +165,37 @@ def test_flash_returns_out_alone():
     torch.testing.assert_close(flash_attn_func(q, q, q, causal=True), want)
 
 
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(
+    ("cuts_q", "cuts_k"),
+    [
+        ([0, 5, 13], [0, 5, 13]),
+        ([0, 5, 16], [0, 7, 9]),
+        ([0, 2, 3], [0, 7, 16]),
+        ([0, 5, 13], [0, 0, 0]),
+        ([0, 0], [0, 0]),
+        ([0], [0]),
+    ],
+    ids=str,
+)
+def test_flash_takes_tokens_after_the_last_boundary_as_padding(cuts_q, cuts_k, causal):
+    def run(q, k, v, dout):
+        inputs = [x.clone().requires_grad_() for x in (q, k, v)]
+        cuts = torch.tensor(cuts_q), torch.tensor(cuts_k)
+        out, lse, _ = flash_attn_varlen_func(
+            *inputs, *cuts, 16, 16, causal=causal, return_attn_probs=True
+        )
+        return out, *torch.autograd.grad(out, inputs, dout), lse.T
+
+    queries, keys = cuts_q[-1], cuts_k[-1]
+    real = [torch.randn(tokens, 2, 8) for tokens in (queries, keys, keys, queries)]
+    padded = [torch.cat([x, torch.full((16 - len(x), 2, 8), math.nan)]) for x in real]
+    for got, want, tail in zip(run(*padded), run(*real), [0, 0, 0, 0, math.inf], strict=True):
+        assert len(got) == 16
+        assert torch.equal(got[: len(want)], want)
+        assert (got[len(want) :] == tail).all()
+
+
 X, CUTS = torch.ones(2, 4, 6, 8), torch.tensor([0, 1, 4])
 PACKED = X[0], X[0], X[0], CUTS, CUTS
 
@@ -204,6 +235,9 @@ def test_unsupported_arguments(call, message):
         (lambda: flash_attn_func(X, X, X, window_size=3), "window_size is 3"),
         (lambda: flash_attn_varlen_func(X, X, X, CUTS, CUTS, 3, 3), "expected .tokens"),
         (lambda: flash_attn_varlen_func(*PACKED, 3, 2), "max_seqlen_k is 2.*longest, 3"),
+        (lambda: flash_attn_varlen_func(*PACKED[:3], CUTS * 2, CUTS, 6, 6), "cu_seqlens_q"),
+        (lambda: flash_attn_varlen_func(*PACKED[:3], -CUTS, CUTS, 6, 6), "cu_seqlens_q"),
+        (lambda: flash_attn_varlen_func(X[0], X[0], X[0, :3], CUTS, CUTS // 2, 3, 3), "v has"),
         (lambda: flash_attn_func(X, X, X, client="host:1"), "expected a ringfold.Client"),
     ],
 )

@@ -111,6 +111,26 @@ def test_packed_sequences_are_as_if_alone(compact, name, use_cache):
     assert_close(ours(IDS, position_ids=positions, use_cache=use_cache).logits, torch.stack(alone))
 
 
+UNEVEN = [[0, 1, 2, 3, 4, 20, 21, 22], [0, 1, 2, 3, 3, 3, 4], [-2, -1, 0, 1, 5]]
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+@pytest.mark.parametrize("positions", UNEVEN, ids=str)
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_ids_that_skip_or_repeat_are_as_for_eager(compact, name, positions, use_cache):
+    inputs = {"position_ids": torch.tensor([positions]), "use_cache": use_cache}
+    want, got = (model(IDS[:, : len(positions)], **inputs).logits for model in twins(name))
+    assert_close(got, want)
+
+
+def test_only_ids_that_go_back_or_return_to_zero_start_a_sequence(compact):
+    eager, ours = twins("llama")
+    parts = [torch.tensor([x]) for x in ([0], [0, 1, 7, 7], [2, 3, 9], [0], [0, 4])]
+    tokens = IDS[:, :11].split([part.shape[1] for part in parts], dim=1)
+    alone = [eager(ids, position_ids=part).logits for ids, part in zip(tokens, parts, strict=True)]
+    assert_close(ours(IDS[:, :11], position_ids=torch.cat(parts, 1)).logits, torch.cat(alone, 1))
+
+
 def test_boundaries_from_a_collator(compact):
     eager, ours = twins("llama")
     cuts = torch.tensor([0, 6, 19], dtype=torch.int32)
@@ -187,6 +207,81 @@ def test_what_cannot_be_done_raises():
     _, ours = twins("llama")
     with pytest.raises(ringfold.UnsupportedError, match="output_attentions"):
         ours(IDS, output_attentions=True)
+
+
+IGNORED = {
+    "share": ringfold.Share("name", 0, 2),
+    "causal": False,
+    "window": (2, 0),
+    "scale": 0.0,
+    "seed": 0,
+    "strategy": "ring",
+    "timeout": 5,
+    "key_mask": RIGHT,
+    "Attn_Mask": RIGHT,
+    "alibi_slopes": torch.ones(4),
+    "cu_seqlens_q": torch.tensor([0, 6, 19]),
+    "cu_seq_lens_k": torch.tensor([0, 6, 19]),
+    "softmax_scale": 1.0,
+    "window_size": (2, 0),
+    "sliding_window": 2,
+    "score_mod": max,
+}
+
+
+@pytest.mark.parametrize("name", IGNORED)
+def test_a_keyword_that_would_be_ignored_raises(name):
+    eager, ours = twins("llama")
+    with pytest.raises(ringfold.UnsupportedError, match=name):
+        ours(IDS, **{name: IGNORED[name]})
+    harmless = {name: None, "output_attentions": False, "num_items_in_batch": 3}
+    assert_close(ours(IDS, **harmless).logits, eager(IDS).logits)
+
+
+def test_a_keyword_raises_wherever_it_enters():
+    _, ours = twins("llama")
+    x = torch.ones(1, 1, 1, 8)
+    with pytest.raises(ringfold.UnsupportedError, match="LlamaAttention passes share"):
+        attend(None, x, x, x, ours.model.layers[0].self_attn, share=IGNORED["share"])
+    switched, _ = twins("llama")
+    switched.set_attn_implementation("ringfold")
+    with pytest.raises(ringfold.UnsupportedError, match="LlamaForCausalLM is given share"):
+        copy.deepcopy(switched)(IDS, share=IGNORED["share"])
+    switched.set_attn_implementation("eager")
+    switched(IDS, share=IGNORED["share"])
+
+
+def test_is_causal_is_honoured_or_raises():
+    eager, ours = twins("llama")
+    assert_close(*(model(IDS, is_causal=False).logits for model in (ours, eager)))
+    _, encoder = twins("bert", SIZES, AutoModel)
+    with pytest.raises(ringfold.UnsupportedError, match="is_causal"):
+        encoder(IDS, attention_mask=RIGHT, is_causal=True)
+
+
+@pytest.mark.parametrize("name", ["bloom", "mpt", "roformer", "mamba"])
+def test_a_model_that_would_never_call_ringfold_raises(name):
+    eager, ours = twins(name, SIZES, AutoModel)
+    eager(IDS)
+    with pytest.raises(ringfold.UnsupportedError, match=f"{type(ours).__name__} does not use"):
+        ours(IDS)
+
+
+def test_a_part_that_would_never_call_ringfold_warns(client):
+    config = transformers.EncoderDecoderConfig.from_encoder_decoder_configs(
+        AutoConfig.for_model("roformer", **SIZES), AutoConfig.for_model("bert", **SIZES)
+    )
+    with pytest.warns(UserWarning, match="RoFormerModel, a part of EncoderDecoderModel"):
+        model = transformers.AutoModelForSeq2SeqLM.from_config(
+            config, attn_implementation="ringfold"
+        )
+    model(IDS, decoder_input_ids=IDS)
+    assert client.calls
+
+
+def test_a_compiled_model():
+    eager, ours = twins("llama")
+    assert_close(torch.compile(ours, backend="eager")(IDS).logits, eager(IDS).logits)
 
 
 def attend(mask, q, k, v, module=None, **keywords):

@@ -13,6 +13,7 @@ from typing import Any, Unpack
 import torch
 from torch import Tensor
 from torch.nn.attention.bias import CausalBias, CausalVariant
+from torch.nn.functional import pad
 
 from ringfold import _autograd, _options
 from ringfold._client import Client
@@ -212,6 +213,12 @@ def _check_longest(side: str, cu_seqlens: Tensor, max_seqlen: int) -> None:
         raise _options.invalid(f"max_seqlen_{side}", max_seqlen, f"at least the longest, {longest}")
 
 
+def _without_tail(x: Tensor, cu_seqlens: Tensor) -> Tensor:
+    """The tokens before the last boundary. The service refuses one that is out of range."""
+    end = int(cu_seqlens.long()[-1]) if len(cu_seqlens) else -1
+    return x[:end] if 0 <= end < len(x) else x
+
+
 def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,
@@ -234,11 +241,14 @@ def flash_attn_varlen_func(
 ) -> Any:
     """As FlashAttention-2's `flash_attn_varlen_func`: `flash_attn_func` for packed sequences.
 
-    Tensors are [tokens, heads, dim], and lse is [heads, tokens].
+    Tensors are [tokens, heads, dim], and lse is [heads, tokens]. Tokens after the last boundary are
+    padding and are not sent: their out and gradients are zero, and their lse is +inf.
     """
     if block_table is not None:
         raise UnsupportedError("block_table is set, but Ringfold takes no paged keys")
     _check_axes("[tokens, heads, dim]", range(3, 4), q=q, k=k, v=v)
+    if len(k) != len(v):
+        raise InvalidArgumentError(f"v has {len(v)} tokens; expected the {len(k)} of k")
     _check_longest("q", cu_seqlens_q, max_seqlen_q)
     _check_longest("k", cu_seqlens_k, max_seqlen_k)
     options = _options.AttentionOptions(
@@ -250,4 +260,13 @@ def flash_attn_varlen_func(
         softcap=softcap,
         alibi_slopes=alibi_slopes,
     )
-    return _flash(client, (q, k, v), window_size, return_attn_probs, options)
+    qkv = (
+        _without_tail(q, cu_seqlens_q),
+        _without_tail(k, cu_seqlens_k),
+        _without_tail(v, cu_seqlens_k),
+    )
+    result = _flash(client, qkv, window_size, return_attn_probs, options)
+    if not (tail := len(q) - len(qkv[0])):
+        return result
+    out = pad(result[0] if return_attn_probs else result, (0, 0, 0, 0, 0, tail))
+    return (out, pad(result[1], (0, tail), value=math.inf), result[2]) if return_attn_probs else out

@@ -5,7 +5,7 @@
     with ringfold.transformers.ContextCache(client) as cache:  # Keeps K and V in the service.
         model.generate(**inputs, cache=cache)
 
-The model must use Transformers' attention interface, as nearly all do.
+The model must use Transformers' attention interface, as most do. Any other is refused.
 """
 
 import functools
@@ -16,24 +16,13 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from ringfold import _autograd, _masks
+from ringfold import _autograd, _masks, _models
 from ringfold._cache import ContextCache, Resident
 from ringfold._client import Client
 from ringfold._errors import UnsupportedError
 from ringfold._options import AttentionOptions, Strategy
 
 __all__ = ["ContextCache", "register"]
-
-# A model passes on every keyword of its `forward`, and most are not meant for attention. These are.
-_UNSUPPORTED = {
-    "output_attentions": "never forms the attention weights",
-    "head_mask": "never forms the attention weights",
-    "indices": "has no sparse attention",
-    "block_indices": "has no sparse attention",
-    "sinks": "takes one sink for each head, not for each token",
-    "block_table": "takes no paged keys",
-    "read_index": "takes no paged keys",
-}
 
 
 def register(client: Client, *, strategy: Strategy = "auto") -> None:
@@ -44,6 +33,7 @@ def register(client: Client, *, strategy: Strategy = "auto") -> None:
     forward = functools.partial(_forward, _autograd.blocking(client), strategy)
     AttentionInterface.register("ringfold", forward)
     AttentionMaskInterface.register("ringfold", _masks.make_mask)
+    _models.guard_models()
 
 
 def _module_rules(module: torch.nn.Module, queries: int, given: dict[str, Any]) -> AttentionOptions:
@@ -65,11 +55,21 @@ def _mask_rules(
     batch, _, queries, keys = shape
     if isinstance(mask, _masks.Mask):
         if mask.built is None and mask.shape == (batch, 1, queries, keys):
+            # As for `sdpa`, the mask decides. A layer's own `is_causal` is no caller's wish.
+            wanted = given.get("is_causal") and not getattr(module, "is_causal", True)
+            if wanted and not mask.rules.keys() & {"causal", "attn_mask"}:
+                raise UnsupportedError("is_causal is set, but the model's mask is bidirectional")
             return mask.rules.copy(), mask.keys
         mask = mask.dense()
     if mask is not None and mask.ndim != 2:
         return {"attn_mask": mask}, keys
     return {**_module_rules(module, queries, given), "key_mask": mask}, keys
+
+
+def _restarts(ids: Tensor) -> Tensor:
+    """[B,S-1]: whether the next id goes back or is 0 again. One that skips or repeats does not."""
+    last, following = ids[:, :-1], ids[:, 1:]
+    return (following < last) | ((following == 0) & (last == 0))
 
 
 def _starts(mask: Tensor | None, shape: tuple[int, ...], given: dict[str, Any]) -> Tensor | None:
@@ -81,10 +81,12 @@ def _starts(mask: Tensor | None, shape: tuple[int, ...], given: dict[str, Any]) 
             raise UnsupportedError("cu_seq_lens_q and cu_seq_lens_k must both cut all the tokens")
         tokens = torch.arange(batch * queries, device=cuts.device).view(batch, queries)
         return torch.isin(tokens[:, 1:], cuts)
+    if given.get("cu_seq_lens_k") is not None:
+        raise UnsupportedError("cu_seq_lens_k is given without cu_seq_lens_q; expected both")
     # Transformers finds packed sequences for a mask only without a cache, which is on by default.
     ids = given.get("position_ids")
     if getattr(mask, "maybe_packed", False) and ids is not None and queries == keys:
-        return ids.diff() != 1 if ids.shape in ((batch, queries), (1, queries)) else None
+        return _restarts(ids) if ids.shape in ((batch, queries), (1, queries)) else None
     return None
 
 
@@ -103,10 +105,7 @@ def _forward(
     **given: Any,
 ) -> tuple[Tensor, None]:
     """The function for AttentionInterface. It takes [B,H,S,D], and returns [B,S,H,D]."""
-    for name, reason in _UNSUPPORTED.items():
-        if given.get(name) is not None and given[name] is not False:
-            raise UnsupportedError(f"{type(module).__name__} passes {name}, but Ringfold {reason}")
-
+    _models.check_layer_keywords(module, given)
     batch = max(len(query), len(key))  # Learned queries are shared by the batch.
     shape = (batch, *query.shape[1:3], key.shape[2])
     rules, keys = _mask_rules(module, attention_mask, shape, given)
