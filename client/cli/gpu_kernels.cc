@@ -17,14 +17,11 @@
 namespace ringfold::cli {
 namespace {
 
-// A family has a few plans of a second or two each, and all a host's workers build theirs at once.
-constexpr int kTrialSeconds = 60;
-
 template <typename Work>
 absl::Status InTrial(const cuda::Gpu& gpu, std::string_view name, Work work) {
   if (Trial::HasFailed(name))
     return absl::InternalError("it crashed, hung or broke the GPU's context");
-  const Trial trial(name, kTrialSeconds);
+  const Trial trial(name);
   absl::Status status = work();
   size_t free = 0, total = 0;
   if (!status.ok() && !RINGFOLD_CUDA(gpu, cuMemGetInfo, &free, &total).ok()) {
@@ -43,8 +40,8 @@ absl::Status CheckFamily(const cuda::Gpu& gpu, Transport& transport, cuda::Backe
   absl::Status refusal;  // Our own kernel would step in, and hide it.
   options.kernels.on_refusal = [&](const absl::Status& status) { refusal.Update(status); };
   ASSIGN_OR_RETURN(const auto backend, cuda::CreateBackend(gpu, options));
-  const absl::Status status =
-      reference::CheckFamily(*backend, transport, family, family.least_queries);
+  const absl::Status status = reference::CheckFamily(*backend, transport, family,
+                                                     family.least_queries, [] { Trial::Renew(); });
   return refusal.ok() ? status : refusal;
 }
 

@@ -13,6 +13,8 @@ namespace ringfold::cli {
 namespace {
 
 constexpr char kFailedVariable[] = "RINGFOLD_FAILED_TRIALS";
+// A case has a few plans of a second or two each, and all a host's workers build theirs at once.
+constexpr int kMostSeconds = 60;
 
 // Made beforehand, since a signal handler cannot allocate.
 struct Strings {
@@ -36,7 +38,7 @@ bool Trial::HasFailed(std::string_view name) {
   return absl::StrContains(Failed(), absl::StrCat("[", name, "]"));
 }
 
-Trial::Trial(std::string_view name, int most_seconds) {
+Trial::Trial(std::string_view name) {
   arguments = {};
   std::ifstream command_line("/proc/self/cmdline");
   for (std::string word; std::getline(command_line, word, '\0');) arguments.texts.push_back(word);
@@ -50,8 +52,10 @@ Trial::Trial(std::string_view name, int most_seconds) {
   action.sa_handler = [](int) { StartAfresh(); };
   action.sa_flags = SA_NODEFER;  // A blocked signal would stay so in the next life.
   for (size_t i = 0; i < kSignals.size(); ++i) sigaction(kSignals[i], &action, &former_[i]);
-  alarm(most_seconds);
+  Renew();
 }
+
+void Trial::Renew() { alarm(kMostSeconds); }
 
 Trial::~Trial() {
   alarm(0);

@@ -17,10 +17,13 @@ class Trial {
   // Whether the trial of this name ended an earlier life of the process.
   static bool HasFailed(std::string_view name);
 
-  Trial(std::string_view name, int most_seconds);
+  explicit Trial(std::string_view name);
   ~Trial();
   Trial(const Trial&) = delete;
   Trial& operator=(const Trial&) = delete;
+
+  // Gives it its whole time again.
+  static void Renew();
 
   // For a failure that has left the process unsound.
   [[noreturn]] static void StartAfresh();

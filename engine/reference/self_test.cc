@@ -3,6 +3,7 @@
 #include <cmath>
 #include <future>
 #include <memory>
+#include <numeric>
 #include <utility>
 
 #include "engine/base/status.h"
@@ -124,22 +125,44 @@ absl::Status CheckMergeKernel(Device device) {
 }
 
 absl::Status JudgeLibrary(const Case& c, const Outputs& outputs) {
-  const Oracle oracle(c, /*every=*/c.Find("dout") != nullptr ? 1 : 4);
-  return Verdict(oracle.Judge(outputs, /*weights_are_rounded=*/true, PartialRoundings(c)), c);
+  return Verdict(Oracle(c).Judge(outputs, /*weights_are_rounded=*/true, PartialRoundings(c)), c);
 }
 
-// A packed case, with NaN in one token's first head of a tensor, if it has one of that name.
-absl::Status CheckSpoilt(Device device, Case c, const std::string& name, int64_t token,
-                         bool apart) {
-  if (const auto found = c.tensors.find(name); found != c.tensors.end()) {
-    const std::vector<int64_t>& shape = found->second.info.shape;
-    for (int64_t d = 0; d < shape[2]; ++d) found->second.Set(token * shape[1] * shape[2] + d, NAN);
-  }
+absl::Status CheckLibrary(Device device, const Case& c, bool apart) {
   const Problem problem = c.ToProblem();
   Schedule schedule = MakePlanner(problem, {Strategy::kHeads}, 1)(0);
   if (apart) SetResultApart(schedule);
   ASSIGN_OR_RETURN(const Outputs outputs, Run(device, c, problem, schedule));
   return JudgeLibrary(c, outputs);
+}
+
+// A packed case, with NaN in the first head of some of a tensor's tokens.
+Case Spoilt(Case c, const std::string& name, Range tokens) {
+  Array& array = c.tensors.at(name);
+  const int64_t heads = array.info.shape[1], dim = array.info.shape[2];
+  for (int64_t token = tokens.begin; token < tokens.end; ++token) {
+    for (int64_t d = 0; d < dim; ++d) array.Set(token * heads * dim + d, NAN);
+  }
+  return c;
+}
+
+// Has what the family needs.
+Case PackedFor(const KernelTraits& family, const std::vector<int64_t>& queries,
+               const std::vector<int64_t>& keys, Shape shape, int64_t tile) {
+  const auto needs = [&](Feature feature) { return family.needs.HasAny({feature}); };
+  shape.batch = 0;
+  shape.queries = std::reduce(queries.begin(), queries.end());
+  shape.keys = std::reduce(keys.begin(), keys.end());
+  if (needs(Feature::kHeadsTo512)) shape.head_dim = 320;
+  // The last tile + 1 queries of a sequence see its last key.
+  Case c = MakeCase(shape, {.window_right = tile});
+  AddBoundaries(c, "cu_seqlens_q", queries);
+  AddBoundaries(c, "cu_seqlens_k", keys);
+  if (needs(Feature::kWindow)) c.options.window_left = tile;
+  if (needs(Feature::kSoftcap)) c.options.softcap = 30;
+  if (needs(Feature::kAlibi))
+    c.Add({"alibi_slopes", DType::kFloat32, {2}}, [](int64_t h) { return h == 0 ? 0.3 : 0.01; });
+  return c;
 }
 
 }  // namespace
@@ -168,45 +191,40 @@ absl::Status CheckKernels(Backend& backend, Transport& transport, bool weights_a
 }
 
 absl::Status CheckFamily(Backend& backend, Transport& transport, const KernelTraits& family,
-                         int64_t tile) {
+                         int64_t tile, absl::FunctionRef<void()> on_progress) {
   const Device device{backend, transport};
-  const auto needs = [&](Feature feature) { return family.needs.HasAny({feature}); };
-  for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
-    if (dtype == DType::kFloat16 && family.refuses.HasAny({Feature::kFloat16})) continue;
-    // The last tile + 1 queries of a sequence see its last key.
-    const std::vector<int64_t> queries = {2 * tile + 3, tile + 9},
-                               keys = {2 * tile + 3, 2 * tile + 5};
-    const int64_t dim = needs(Feature::kHeadsTo512) ? 320 : 64;
-    Case c = MakeCase({.batch = 0,
-                       .queries = queries[0] + queries[1],
-                       .keys = keys[0] + keys[1],
-                       .heads = 2,
-                       .kv_heads = 1,
-                       .head_dim = dim,
-                       .dtype = dtype},
-                      {.window_right = tile});
-    AddBoundaries(c, "cu_seqlens_q", queries);
-    AddBoundaries(c, "cu_seqlens_k", keys);
-    if (needs(Feature::kWindow)) c.options.window_left = tile;
-    if (needs(Feature::kSoftcap)) c.options.softcap = 30;
-    if (needs(Feature::kAlibi))
-      c.Add({"alibi_slopes", DType::kFloat32, {2}}, [](int64_t h) { return h == 0 ? 0.3 : 0.01; });
-    if (needs(Feature::kBackward)) c = Oracle::MakeBackward(c);
-
-    RETURN_IF_ERROR(CheckSpoilt(device, c, "", 0, /*apart=*/true));
-    if (dtype == DType::kFloat16) continue;
-    // The NaN is at the border of the two sequences, where each hides some keys from some queries.
-    if (needs(Feature::kBackward)) {
-      RETURN_IF_ERROR(CheckSpoilt(device, c, "dout", queries[0], /*apart=*/false));
-      continue;
-    }
-    RETURN_IF_ERROR(CheckSpoilt(device, c, "v", keys[0], /*apart=*/false));
-    RETURN_IF_ERROR(CheckSpoilt(device, c, "v", keys[0] - 1, /*apart=*/true));
-    RETURN_IF_ERROR(CheckSpoilt(device, c, "k", keys[0] - 1, /*apart=*/false));
+  const bool is_backward = family.needs.HasAny({Feature::kBackward});
+  const auto pass = [&](const Case& c) { return is_backward ? Oracle::MakeBackward(c) : c; };
+  const auto check = [&](const Case& c, bool apart) {
+    on_progress();
+    return CheckLibrary(device, c, apart);
+  };
+  const std::vector<int64_t> queries = {2 * tile + 3, tile + 9},
+                             keys = {2 * tile + 3, 2 * tile + 5};
+  const Case c =
+      PackedFor(family, queries, keys,
+                {.heads = 2, .kv_heads = 1, .head_dim = 64, .dtype = DType::kBFloat16}, tile);
+  // The NaN is at the border of the two sequences, where each hides some keys from some queries.
+  const Range before{keys[0] - 1, keys[0]}, after{keys[0], keys[0] + 1};
+  RETURN_IF_ERROR(check(pass(Spoilt(c, "v", after)), /*apart=*/false));
+  if (is_backward) {
+    RETURN_IF_ERROR(check(pass(Spoilt(c, "k", after)), /*apart=*/false));
+    // This leaves NaN all over the scratch memory.
+    RETURN_IF_ERROR(check(Spoilt(pass(c), "dout", {0, queries[0] + queries[1]}), /*apart=*/false));
+  } else {
+    RETURN_IF_ERROR(check(Spoilt(c, "v", before), /*apart=*/true));
+    RETURN_IF_ERROR(check(Spoilt(c, "k", before), /*apart=*/false));
     ASSIGN_OR_RETURN(const Outputs outputs, RunStep(device, c, /*appended=*/tile));
     RETURN_IF_ERROR(JudgeLibrary(c, outputs));
   }
-  return absl::OkStatus();
+  RETURN_IF_ERROR(check(pass(c), /*apart=*/true));
+
+  // Each of these has other code in the library: one sequence, no groups, and the commonest size.
+  const DType dtype =
+      family.refuses.HasAny({Feature::kFloat16}) ? DType::kBFloat16 : DType::kFloat16;
+  return check(pass(PackedFor(family, {queries[1]}, {keys[1]},
+                              {.heads = 2, .kv_heads = 2, .head_dim = 128, .dtype = dtype}, tile)),
+               /*apart=*/true);
 }
 
 absl::Status CheckExchange(Backend& backend, Transport& transport, int rank, int world) {

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "engine/problem/kernel_traits.h"
 #include "engine/reference/cases.h"
@@ -19,8 +20,9 @@ absl::Status CheckKernels(Backend& backend, Transport& transport, bool weights_a
 
 // Checks requests that have what a library's family needs: packed, paged and ragged, with both
 // edges of a band, and with NaN where some rows must not see it. Its tiles have `tile` rows.
-absl::Status CheckFamily(Backend& backend, Transport& transport, const KernelTraits& family,
-                         int64_t tile);
+absl::Status CheckFamily(
+    Backend& backend, Transport& transport, const KernelTraits& family, int64_t tile,
+    absl::FunctionRef<void()> on_progress = [] {});
 
 // How often a library may round a partial result: an out, or a head's dk and then its group's.
 inline int PartialRoundings(const Case& c) { return c.Find("dout") != nullptr ? 2 : 1; }

@@ -49,7 +49,7 @@ class GroupPlanner {
 
   std::vector<Launch> Launches(CudnnGraphs::Pending graph) && {
     const CudnnArguments arguments = Arguments();
-    guards_ = arguments.query_counts;
+    guards_ = task_.table.Add(std::vector<int32_t>(rows_.size(), 1));
     gathering_.AppendTo(launches_, task_.table);
     Screen();
     launches_.emplace_back(
@@ -145,10 +145,13 @@ class GroupPlanner {
       };
       std::vector<int64_t> offsets;
       offsets.reserve(batch + 1);
-      for (const Rows& rows : rows_) offsets.push_back(offset(address_of(rows)));
-      offsets.resize(batch + 1,
-                     offset(address_of(rows_.back()) +
-                            TokensOf(rows_.size() - 1, tensor) * shape_.strides[tensor].token));
+      int64_t end = 0;
+      for (size_t i = 0; i < rows_.size(); ++i) {
+        const Address first = address_of(rows_[i]);
+        offsets.push_back(offset(first));
+        end = std::max(end, offset(first + TokensOf(i, tensor) * shape_.strides[tensor].token));
+      }
+      offsets.resize(batch + 1, end);
       arguments.data[tensor] = base;
       arguments.offsets[tensor] = task_.table.Add(offsets);
     }
@@ -246,6 +249,10 @@ class GroupPlanner {
 
   void StandBy() {
     if (!shape_.backward && group_.mask == CudnnMask::kNone) return;
+    if (group_.finishes) {
+      OverRows(kClearLseKernel, kLse, {.to_lse = task_.strides.stats},
+               [](const Rows& rows, const Block&, RowRun& run) { run.to_lse = rows.ours.stats; });
+    }
     AttendBuilder builder(task_, KernelTraits());
     for (size_t i = 0; i < rows_.size(); ++i)
       builder.Add(block(i), rows_[i].ours).guard = GuardOf(i);
@@ -296,6 +303,7 @@ class Cudnn final : public AttentionKernel {
         {.family = "wide", .needs = {kForward, kHeadsTo512}, .refuses = kModified, .speed = 0.3}};
     const auto add = [&](const std::string& name, Feature pass, Features unfit, double speed) {
       for (const KernelTraits& variant : variants) {
+        if (variant.needs.HasAny(unfit)) continue;
         families.push_back({.family = name + variant.family,
                             .needs = variant.needs | Features{pass},
                             .refuses = variant.refuses | unfit,
@@ -303,11 +311,11 @@ class Cudnn final : public AttentionKernel {
       }
     };
     add("forward", kForward, {kHeadsTo512}, 1);
-    // It is deterministic only on Hopper and on the large Blackwell GPUs. In float16 it loses the
-    // small weights of a long sequence, which our kernel scales.
+    // It is deterministic only on Hopper and, with plain scores, on the large Blackwell GPUs. In
+    // float16 it loses the small weights of a long sequence, which our kernel scales.
     if (options_.major == 9) add("backward", kBackward, {kFloat16, kHeadsTo512}, 0.65);
     if (options_.major == 10)
-      add("backward", kBackward, {kFloat16, kHeadsTo256, kHeadsTo512}, 0.65);
+      add("backward", kBackward, kModified | Features{kFloat16, kHeadsTo256, kHeadsTo512}, 0.65);
     for (KernelTraits& family : families) {
       family.kernel = name();
       family.refuses = family.refuses | kUnfit;

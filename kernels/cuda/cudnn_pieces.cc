@@ -17,6 +17,7 @@ constexpr int64_t kMostForwardKeys = 1024, kMostForwardQueries = 256, kShortForw
 constexpr int64_t kLeastBackwardSide = 4, kMostBackwardSide = 128;
 constexpr int64_t kMostForwardPieces = 256, kMostBackwardPieces = 64;
 constexpr int64_t kForwardWorkspaceBytes = 1 << 20;
+constexpr int64_t kMostStoredScores = int64_t{1} << 31;  // In case cuDNN indexes dS in 32 bits.
 // For aligning the parts of the scratch memory, and for cuDNN's descriptors.
 constexpr int64_t kSlackBytes = 4096;
 
@@ -51,11 +52,7 @@ class Cutter {
         room_(task.resources.scratch_bytes - kSlackBytes),
         batch_pairs_(static_cast<int64_t>(kBatchSeconds / task.PairSeconds(family))) {}
 
-  // Whether the least piece fits.
-  bool Fits() const {
-    const int64_t side = kLeastBackwardSide * options_.tile;
-    return BytesOf({1, side, side}) <= room_;
-  }
+  bool Fits() const { return SquaresThatFit(kLeastBackwardSide * options_.tile) > 0; }
 
   void Cut(std::span<const Block> blocks, std::vector<CudnnGroup>& groups) && {
     problem_.is_backward() ? CutBackward(blocks) : CutForward(blocks);
@@ -77,8 +74,8 @@ class Cutter {
   // Hopper it also keeps all of dS.
   int64_t WorkspaceBytes(const CudnnBucket& b) const {
     if (!problem_.is_backward()) return kForwardWorkspaceBytes;
-    const int64_t of_head = b.queries * (4 * problem_.head_dim + 8) +
-                            b.keys * 2 * (problem_.head_dim + problem_.value_dim) +
+    const int64_t dim = std::max(problem_.head_dim, problem_.value_dim);
+    const int64_t of_head = b.queries * (4 * dim + 8) + b.keys * 2 * (dim + problem_.value_dim) +
                             (options_.major == 9 ? 2 * b.queries * b.keys : 0);
     return RoundUp(b.batch * (heads_.size() * of_head + kSlackBytes), 256);
   }
@@ -90,6 +87,11 @@ class Cutter {
   }
   int64_t BytesOf(const CudnnBucket& b) const {
     return WorkspaceBytes(b) + b.batch * (b.queries * QueryBytes() + b.keys * KeyBytes());
+  }
+  int64_t SquaresThatFit(int64_t side) const {
+    const int64_t count = room_ / BytesOf({1, side, side});
+    if (options_.major != 9) return count;
+    return std::min(count, kMostStoredScores / (heads_.size() * side * side));
   }
 
   template <typename BucketOf>
@@ -107,7 +109,7 @@ class Cutter {
   void CutBackward(std::span<const Block> blocks) {
     const int64_t least = kLeastBackwardSide * options_.tile;
     int64_t side = least;
-    while (side < kMostBackwardSide * options_.tile && BytesOf({1, 2 * side, 2 * side}) <= room_ &&
+    while (side < kMostBackwardSide * options_.tile && SquaresThatFit(2 * side) > 0 &&
            4 * side * side <= batch_pairs_)
       side *= 2;
     for (const WaveBlock& cell : CutIntoCells(blocks, side, side)) {
@@ -180,7 +182,7 @@ class Cutter {
   int64_t MostPieces(const Kind& kind) const {
     if (!problem_.is_backward())
       return kMostForwardPieces * kShortForwardQueries * options_.tile / kind.queries;
-    return std::min(kMostBackwardPieces, room_ / BytesOf({1, kind.queries, kind.keys}));
+    return std::min(kMostBackwardPieces, SquaresThatFit(kind.queries));
   }
 
   void Group(const Kind& kind, std::vector<CudnnPiece>& pieces,

@@ -120,9 +120,10 @@ TEST_P(RealCudnn, BuildsEveryKindOfGraph) {
     for (const char* trait : {"dims 512 512", "scores 10float16", "scores 01bfloat16",
                               "bucket 32768 1", "bucket 2048 0"})
       EXPECT_TRUE(seen.contains({false, mask, trait})) << trait;
-    for (const char* trait : {"dims 192 128", "scores 10bfloat16", "scores 01bfloat16",
-                              "bucket 512 1", "bucket 8192 0"})
+    for (const char* trait : {"dims 192 128", "bucket 512 1", "bucket 8192 0"})
       EXPECT_TRUE(seen.contains({true, mask, trait})) << trait;
+    for (const char* trait : {"scores 10bfloat16", "scores 01bfloat16"})
+      EXPECT_EQ(seen.contains({true, mask, trait}), GetParam().major == 9) << trait;
   }
   std::cout << builds.size() << " graphs\n";
 }
@@ -132,12 +133,12 @@ TEST_P(RealCudnn, RefusesAGraphThatIsWrongOnPurpose) {
   const std::set<CudnnShape> shapes = ShapesOfManyRequests(GetParam());
   const CudnnShape right = *std::ranges::find(shapes, true, &CudnnShape::backward);
   ASSERT_EQ(graphs->Get(right).get().status(), absl::OkStatus());
-  CudnnShape huge = right, wide = right, cramped = right;
-  huge.backward = false;
-  huge.head_dim = huge.value_dim = 4096;
+  CudnnShape uneven = right, wide = right, cramped = right;
+  uneven.heads = 3;
+  uneven.kv_heads = 2;
   wide.head_dim = wide.value_dim = 512;
-  cramped.most_workspace_bytes /= 16;
-  for (const CudnnShape& wrong : {huge, wide, cramped})
+  cramped.most_workspace_bytes = 256;
+  for (const CudnnShape& wrong : {uneven, wide, cramped})
     EXPECT_FALSE(graphs->Get(wrong).get().ok()) << Describe(wrong);
 }
 

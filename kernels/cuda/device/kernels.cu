@@ -49,6 +49,7 @@ RINGFOLD_KERNEL(fold_rows, RunParams) { FoldRows(params); }
 RINGFOLD_KERNEL(add_rows, RunParams) { AddRows(params); }
 
 RINGFOLD_KERNEL(round_rows, RunParams) { RoundRows(params); }
+RINGFOLD_KERNEL(clear_lse, RunParams) { ClearLse(params); }
 
 RINGFOLD_KERNEL(copy_rows, CopyParams) { CopyRows(params); }
 

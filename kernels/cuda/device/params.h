@@ -43,7 +43,7 @@ struct Patch {
   int64_t first_tile = 0;     // The tiles in the launch's earlier chains.
   Operands<Address> at = {};  // Of the first token's first head.
   // If the patch only stands by for another kernel, the offset from the launch's `guards` of an
-  // int32 that is 0 if that kernel has left it alone.
+  // int32 that is 0 if that kernel's result is of no use.
   int64_t guard = 0;
   int64_t slope_offset = 0;                              // In floats.
   int64_t sequence = 0, first_query = 0, first_key = 0;  // In the request.

@@ -1,8 +1,8 @@
 // The kernels that go with a library's attention kernel, which takes and gives 16-bit rows.
 //
-// Such a kernel multiplies hidden values by a weight of 0, so it must not meet one that is not
-// finite. Each piece of its work has a *guard*: the count of queries that it reads at launch.
-// ScreenRows zeroes that, and our own kernel, which stands by, then does the piece instead.
+// Such a kernel multiplies hidden values by a weight of 0, so its results are spoilt by one that is
+// not finite. Each piece of its work has a *guard*, which ScreenRows then zeroes. The library's
+// results for that piece are ignored, and our own kernel, which stands by, does it instead.
 
 #ifndef RINGFOLD_KERNELS_CUDA_DEVICE_ROW_RUNS_H_
 #define RINGFOLD_KERNELS_CUDA_DEVICE_ROW_RUNS_H_
@@ -78,16 +78,31 @@ RINGFOLD_DEVICE void ScreenRows(const RunParams& params) {
   });
 }
 
+// Calls visit(run, chunk) for this thread's row, if it has one.
+template <Runs kWhich, typename Visitor>
+RINGFOLD_DEVICE void ForEachRow(const RunParams& params, Visitor visit) {
+  static_assert(kRunRows == kThreads);
+  ForEachShare<kWhich>(params, [&](const RowRun& run, int64_t begin, int64_t end) {
+    const int64_t row = begin + ThreadIndex();
+    if (row < end)
+      visit(run, RowChunk{true, row / params.heads, static_cast<int>(row % params.heads), 0});
+  });
+}
+
 // Copies a backward pass's lse as a natural logarithm, and screens it.
 RINGFOLD_DEVICE void StageLse(const RunParams& params) {
-  static_assert(kRunRows == kThreads);
-  ForEachShare<Runs::kAll>(params, [&](const RowRun& run, int64_t begin, int64_t end) {
-    const int64_t row = begin + ThreadIndex();
-    if (row >= end) return;
-    const RowChunk chunk{true, row / params.heads, static_cast<int>(row % params.heads), 0};
-    const auto lse = Load<float>(chunk.In(run.from_lse, params.from_lse));
-    if (!(fabsf(lse) < INFINITY)) Withhold(params, run);
-    Store(chunk.In(run.to_lse, params.to_lse), lse * params.lse_unit);
+  ForEachRow<Runs::kAll>(params, [&](const RowRun& run, const RowChunk& row) {
+    const auto lse = Load<float>(row.In(run.from_lse, params.from_lse));
+    const bool is_finite = fabsf(lse) < INFINITY;
+    if (!is_finite) Withhold(params, run);
+    Store(row.In(run.to_lse, params.to_lse), is_finite ? lse * params.lse_unit : 0.0F);
+  });
+}
+
+// Empties the rows of the state that the library has spoilt.
+RINGFOLD_DEVICE void ClearLse(const RunParams& params) {
+  ForEachRow<Runs::kOfOurs>(params, [&](const RowRun& run, const RowChunk& row) {
+    Store(row.In(run.to_lse, params.to_lse), float{kNegativeInfinity});
   });
 }
 
