@@ -99,6 +99,7 @@ absl::Status Run(const BenchFlags& flags) {
   Result forward;
   if (flags.backward) {
     ASSIGN_OR_RETURN(forward, target.client.Attend(inputs, all.front().options, target.call));
+    for (Series& series : all) series.options.set_seed(forward.summary.seed());
     inputs.push_back(View(forward.out.info, forward.out.data));
     inputs.push_back(View(forward.lse.info, forward.lse.data));
     inputs.push_back(

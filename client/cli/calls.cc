@@ -39,7 +39,9 @@ void PrintSummary(const v1::Summary& summary, double seconds) {
       FormatSeconds(phases.upload()), FormatSeconds(phases.compute()));
   if (summary.flops() > 0)
     std::cerr << absl::StrFormat(" (%.1f GFLOP/s)", summary.flops() / phases.compute() / 1e9);
-  std::cerr << ", download " << FormatSeconds(phases.download()) << "\n";
+  std::cerr << ", download " << FormatSeconds(phases.download());
+  if (summary.seed() != 0) std::cerr << ", seed " << summary.seed();
+  std::cerr << "\n";
 }
 
 using Send = absl::FunctionRef<absl::StatusOr<v1::Summary>(const Target&, TensorSink&)>;

@@ -235,7 +235,7 @@ void AddAttention(App& app, AttentionFlags& flags) {
   app.add_option("--dropout", flags.dropout, "The probability that a weight is dropped")
       ->type_name("P")
       ->check(Number());
-  app.add_option("--seed", flags.seed, "Decides which weights are dropped")
+  app.add_option("--seed", flags.seed, "Decides which weights are dropped (default: a new one)")
       ->type_name("N")
       ->transform(Whole());
   AddFormat(app, flags.format);

@@ -45,6 +45,8 @@ Json FieldToJson(const google::protobuf::Message& message, const FieldDescriptor
       return get.GetInt32(message, field);
     case FieldDescriptor::CPPTYPE_INT64:
       return get.GetInt64(message, field);
+    case FieldDescriptor::CPPTYPE_UINT64:
+      return get.GetUInt64(message, field);
     case FieldDescriptor::CPPTYPE_DOUBLE:
       return get.GetDouble(message, field);
     case FieldDescriptor::CPPTYPE_BOOL:

@@ -57,7 +57,7 @@ struct AttentionFlags {
   std::optional<double> scale;
   std::string window = "-1,-1", diagonal = "bottom-right";
   double softcap = 0, dropout = 0;
-  uint64_t seed = 0;
+  std::optional<uint64_t> seed;
   FormatFlags format;
   int ulysses_degree = 0;
 };

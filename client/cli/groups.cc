@@ -29,7 +29,8 @@ absl::StatusOr<Hardware> ReadHardwareFile(const std::string& path) {
   v1::Hardware given;
   if (const absl::Status parsed = google::protobuf::json::JsonStringToMessage(text, &given);
       !parsed.ok()) {
-    return Invalid(Quote(path), " is not a profile in JSON: ", Quote(parsed.message()));
+    return Invalid(Quote(path),
+                   " is not a profile in JSON, saved as UTF-8: ", Quote(parsed.message()));
   }
   message.MergeFrom(given);
   return ReadHardware(message);

@@ -64,7 +64,7 @@ absl::StatusOr<v1::AttendOptions> ToOptions(const AttentionFlags& flags,
   if (flags.scale) options.set_scale(*flags.scale);
   options.set_softcap(flags.softcap);
   options.set_dropout(flags.dropout);
-  options.set_seed(flags.seed);
+  if (flags.seed) options.set_seed(*flags.seed);
   *options.mutable_format() = ToFormat(flags.format);
   options.set_strategy(static_cast<v1::Strategy>(std::ranges::find(Strategy::kNames, strategy) -
                                                  Strategy::kNames.begin()));

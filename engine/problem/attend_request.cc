@@ -77,6 +77,7 @@ class ProblemBuilder {
 
     ASSIGN_OR_RETURN(query_rows_, ReadRows(kCuSeqlensQ, in_.q));
     ASSIGN_OR_RETURN(key_rows_, ReadRows(in_.has(kCuSeqlensK) ? kCuSeqlensK : kCuSeqlensQ, in_.k));
+    RETURN_IF_ERROR(CheckKeyMask());
     for (int64_t row = 0; row < in_.rows; ++row) RETURN_IF_ERROR(AddRow(row));
     if (has_holes_) PackKeyMask();
 
@@ -172,6 +173,17 @@ class ProblemBuilder {
       if (part.queries.empty()) continue;
       problem_.sequences.push_back({part.queries, part.keys, sequence.shift, sequence.row});
     }
+  }
+
+  // A mask that is meant to be added has 0 for the keys to keep.
+  absl::Status CheckKeyMask() const {
+    for (int64_t j = 0; in_.has(kKeyMask) && j < in_.k.tokens(); ++j) {
+      if (Integer(kKeyMask, j) >= 0) continue;
+      return Invalid(Quote(in_.tensors[kKeyMask].name), " holds ", Integer(kKeyMask, j),
+                     "; expected 0 for padding and 1 for a key. A mask to add to the scores is a "
+                     "floating attn_mask");
+    }
+    return absl::OkStatus();
   }
 
   Range TrimPadding(Range keys) {

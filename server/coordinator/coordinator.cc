@@ -9,6 +9,23 @@
 #include "server/telemetry/log.h"
 
 namespace ringfold {
+namespace {
+
+absl::Status CompleteSeed(rpc::JobSpec& spec) {
+  const auto lacks_seed = [](const v1::AttendOptions& x) {
+    return x.dropout() > 0 && !x.has_seed();
+  };
+  if (lacks_seed(spec.backward().options()))
+    return Invalid("the backward call has dropout and no seed; expected the forward call's");
+  if (lacks_seed(spec.attend().options())) {
+    thread_local absl::BitGen random;
+    // It stays exact in JSON and as a double.
+    spec.mutable_attend()->mutable_options()->set_seed(absl::Uniform<uint64_t>(random) >> 11);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
 
 Coordinator::Coordinator(const CoordinatorOptions& options)
     : shared_folder_(options.shared_folder),
@@ -37,6 +54,7 @@ absl::StatusOr<JobRecord> Coordinator::Serve(Problem::Kind method, const std::st
 
 absl::Status Coordinator::Run(const std::string& caller, rpc::JobSpec& spec, Call& call,
                               JobRecord& record) {
+  RETURN_IF_ERROR(CompleteSeed(spec));
   ASSIGN_OR_RETURN(const std::shared_ptr<Group::Lease> lease, group_.Acquire());
   const JobContext context{*lease->epoch,
                            planning_,

@@ -181,6 +181,7 @@ class Job {
       if (problem_.kind != Problem::Kind::kStep)
         summary_.set_strategy(static_cast<v1::Strategy>(plan_.strategy.kind));
       summary_.set_ulysses_degree(start_.ulysses_degree());
+      summary_.set_seed(problem_.dropout.seed);
       summary_.set_flops(CountFlops(problem_));
       for (const auto& [kernel, share] : KernelShares(plan_.estimate, hardware))
         (*summary_.mutable_kernel_shares())[kernel] = share;

@@ -65,6 +65,17 @@ def random_request(rng):
     return t, Options(maybe(0.5), window, diagonal, pick(None, None, 0, -0.4), pick(0, 0, 3))
 
 
+def test_the_seed_that_is_printed_repeats_a_call(server, save, call, tmp_path):
+    given, first = save(qkv()), tmp_path / "first"
+    done = run("attend", given, "--dropout=0.5", "-o", first, "--server", server.address)
+    seed = done.stderr.split(", seed ")[1].strip()
+    want = load_file(first)["out"]
+    np.testing.assert_array_equal(
+        call("attend", given, "--dropout=0.5", "--seed", seed)["out"], want
+    )
+    assert (call("attend", given, "--dropout=0.5")["out"] != want).any()
+
+
 @pytest.mark.parametrize("seed", range(140))
 def test_random_mixes_of_every_option_and_layout(seed, servers, save, call):
     rng = np.random.default_rng(seed)

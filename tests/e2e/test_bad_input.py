@@ -24,6 +24,7 @@ T, PACKED = qkv(), qkv(batch=None)
         ({"q": T["q"], "k": T["k"]}, "'v' is missing"),
         (T | {"query": T["q"]}, "given twice"),
         (T | {"atn_mask": np.ones(16, bool)}, "unknown tensor 'atn_mask'"),
+        (T | {"attention_mask": np.arange(16)[None] // 12 * -10000}, "holds -10000; expected 0"),
         (T | {"x\n\x1b[31m": T["q"]}, r"'x\n\x1b[31m'"),
         ({x: T[x].astype(np.float64) for x in T}, "float64[1,16,4,8]; expected the type float32"),
         (T | {"v": T["v"].astype(np.float16)}, "the same type"),
@@ -175,6 +176,12 @@ def test_a_report_that_cannot_be_written_is_a_failure():
         command = [PROGRAM, "plan", "--hardware=cpu"]
         done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, timeout=60)
     assert (done.returncode, b"stdout" in done.stderr) == (1, True)
+
+
+def test_a_profile_in_utf16_is_told_to_be_utf8(tmp_path):
+    (tmp_path / "profile").write_text('{"flops": 1e12}', encoding="utf-16")
+    done = run("plan", "--tokens=8", "--hardware", tmp_path / "profile")
+    assert (done.returncode, "UTF-8" in done.stderr) == (2, True)
 
 
 def test_a_leading_zero_is_not_octal():

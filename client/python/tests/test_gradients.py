@@ -125,6 +125,20 @@ def test_flash_functions():
     assert_same_gradients(packed, apart, *inputs)
 
 
+def test_without_a_seed_each_call_draws_and_reports_its_own(server):
+    q, eye = np.zeros((1, 40, 1, 40), np.float32), np.eye(40, dtype=np.float32)[None, :, None]
+    with ringfold.Client(server.address) as client:
+        results = [client.attention(q, q, eye, dropout=0.5, seed=x) for x in (None, None, 0)]
+        seeds = [result.summary.seed for result in results]
+        assert len(set(seeds)) == 3
+        assert seeds[2] == 0
+        for result, seed in zip(results, seeds, strict=True):
+            kept = reference.kept_by_dropout((1, 1, 40, 40), 0.5, seed)
+            np.testing.assert_array_equal(result.out[0, :, 0] > 0, kept[0, 0])
+        with pytest.raises(ringfold.InvalidArgumentError, match="dropout and no seed"):
+            client.backward(q, q, eye, *results[0], eye, dropout=0.5)
+
+
 @pytest.mark.parametrize("workers", range(1, 6))
 def test_a_seed_drops_the_same_weights_everywhere(servers, workers):
     """With a column of v for each key, out shows the weights, and dv does with such a dout."""

@@ -124,6 +124,7 @@ def test_producers_get_their_part_of_one_whole_call(client, qkv, order, producer
     options = {"causal": True, "strategy": strategy, "sinks": np.ones(4), "dropout": 0.2}
     options |= {"key_mask": rng.random((2, 37)) < 0.9, "attn_mask": rng.random((21, 37)) < 0.9}
     result = client.attention(q, k, v, **options)
+    options["seed"] = result.summary.seed
     gradients = client.backward(q, k, v, *result, q, **options)
 
     def produce(i):

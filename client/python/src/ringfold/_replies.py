@@ -64,6 +64,8 @@ class Summary:
     """How many of the ranks were given the request."""
     kernel_shares: dict[str, float] = dataclasses.field(hash=False)
     """The share of `flops` that each kernel was given, such as `{"cudnn": 1.0}`."""
+    seed: int
+    """With dropout: the seed that was given or drawn, which `backward` needs."""
 
 
 @dataclass(frozen=True, kw_only=True)
