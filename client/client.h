@@ -72,8 +72,11 @@ class Context {
   friend class Client;
   Context(const std::shared_ptr<const Connection>& via, v1::ContextInfo info);
 
+  absl::Status Truncate(int64_t length, const std::string& only_retry_key, const CallOptions& call);
+
   std::shared_ptr<const Connection> connection_;  // To its replica.
   v1::ContextInfo info_;
+  std::string unsettled_;  // The retry key of a step that failed, but may have been applied.
 };
 
 // Thread-safe, and cheap to copy. It connects on first use, and again whenever it needs to.

@@ -187,12 +187,13 @@ TEST_F(ClientTest, AContextAndItsForkGoTheirOwnWays) {
   const Client client(address_);
   Context parent = client.CreateContext(spec).value();
   ASSERT_EQ(parent.Append(keys({0, kLength}), {.direct = OnlyDirect()}), absl::OkStatus());
-  Context fork = parent.Fork(kPrefix).value(), stale = fork;
+  Context fork = parent.Fork(kPrefix).value(), stale = fork, older = fork;
 
   ASSERT_EQ(fork.Append(keys({0, 9})), absl::OkStatus());
   EXPECT_EQ(stale.Append(keys({0, 9})).code(), absl::StatusCode::kAborted);
   EXPECT_EQ(Judge(c, parent.Attend({query}).value()), "");
   ASSERT_EQ(fork.Truncate(kPrefix), absl::OkStatus());
+  EXPECT_EQ(older.Append(keys({0, 9})).code(), absl::StatusCode::kAborted);
   ASSERT_EQ(parent.Drop(), absl::OkStatus());
   std::vector<TensorSource> rest = keys({kPrefix, kLength});
   rest.push_back(query);

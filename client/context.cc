@@ -85,12 +85,17 @@ absl::StatusOr<Result> Context::Step(std::span<const Part> parts,
   header.set_travel(travel);
   header.set_retry_key(absl::StrCat(absl::Uniform<uint64_t>(random)));
   for (const Part& part : parts) {
+    Context& context = *part.context;
+    if (!context.unsettled_.empty())
+      RETURN_IF_ERROR(context.Truncate(context.length(), context.unsettled_, call));
     v1::ContextStep& step = *header.add_contexts();
-    step.set_id(part.context->info_.id());
-    step.set_expected_length(part.context->length());
+    step.set_id(context.info_.id());
+    step.set_expected_length(context.length());
+    step.set_expected_version(context.info_.version());
     step.set_appended(part.appended);
     step.set_queries(part.queries);
   }
+  for (const Part& part : parts) part.context->unsettled_ = header.retry_key();
 
   const Connection& connection = *parts.front().context->connection_;
   MemorySink sink;
@@ -100,16 +105,25 @@ absl::StatusOr<Result> Context::Step(std::span<const Part> parts,
   Dialogue<v1::StepRequest, v1::StepResponse> dialogue(connection, std::move(request), inputs, sink,
                                                        call);
   ASSIGN_OR_RETURN(v1::Summary summary, dialogue.Run(start, kLongestIdle));
-  for (const Part& part : parts)
+  for (const Part& part : parts) {
     part.context->info_.set_length(part.context->length() + part.appended);
+    part.context->unsettled_.clear();
+  }
   return Result{std::move(sink.tensors[kOutOutput]), std::move(sink.tensors[kLseOutput]),
                 std::move(summary)};
 }
 
 absl::Status Context::Truncate(int64_t length, const CallOptions& call) {
+  return Truncate(length, "", call);
+}
+
+absl::Status Context::Truncate(int64_t length, const std::string& only_retry_key,
+                               const CallOptions& call) {
   v1::TruncateContextRequest request;
   request.set_id(info_.id());
   request.set_length(length);
+  request.set_expected_version(info_.version());
+  request.set_only_retry_key(only_retry_key);
   ASSIGN_OR_RETURN(const auto response, Ask(*connection_, &Stub::TruncateContext, request, call));
   info_ = response.context();
   return absl::OkStatus();
@@ -120,6 +134,7 @@ absl::StatusOr<Context> Context::Fork(std::optional<int64_t> length,
   v1::ForkContextRequest request;
   request.set_id(info_.id());
   request.set_length(length.value_or(info_.length()));
+  request.set_expected_version(info_.version());
   ASSIGN_OR_RETURN(const auto response, Ask(*connection_, &Stub::ForkContext, request, call));
   return Context(connection_, response.context());
 }

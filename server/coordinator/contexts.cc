@@ -66,12 +66,21 @@ absl::Status CheckHeader(const v1::StepHeader& header) {
   return absl::OkStatus();
 }
 
-absl::Status CheckLength(int64_t length, const PageTable& table) {
-  if (length >= 0 && length <= table.length()) return absl::OkStatus();
-  return Invalid("length is ", length, "; expected 0 to the context's ", table.length());
+absl::Status Overtaken(std::string_view context, int64_t version, int64_t expected) {
+  return absl::AbortedError(absl::StrCat(context, " was truncated by another call: its version is ",
+                                         version, "; expected_version is ", expected));
 }
 
 }  // namespace
+
+template <typename Request>
+absl::Status Contexts::Context::CheckPrefix(const Request& request, int64_t length) const {
+  const int64_t expected = request.has_expected_version() ? request.expected_version() : version;
+  if (expected != version && length > (expected == version - 1 ? kept_length : 0))
+    return Overtaken("the context", version, expected);
+  if (length >= 0 && length <= table.length()) return absl::OkStatus();
+  return Invalid("length is ", length, "; expected 0 to the context's ", table.length());
+}
 
 // Holds some contexts for one call, all at once so that two calls cannot wait for each other.
 class Contexts::Hold {
@@ -147,7 +156,7 @@ absl::StatusOr<v1::ContextInfo> Contexts::Fork(const std::string& caller,
   RETURN_IF_ERROR(hold.Take(caller, {request.id()}, keep_waiting));
   const Context& parent = *hold.contexts[0];
   const int64_t length = request.has_length() ? request.length() : parent.table.length();
-  RETURN_IF_ERROR(CheckLength(length, parent.table));
+  RETURN_IF_ERROR(parent.CheckPrefix(request, length));
   return Add({.owner = caller,
               .spec = parent.spec,
               .epoch = parent.epoch,
@@ -160,11 +169,22 @@ absl::StatusOr<v1::ContextInfo> Contexts::Truncate(const std::string& caller,
   Hold hold(*this);
   RETURN_IF_ERROR(hold.Take(caller, {request.id()}, keep_waiting));
   Context& context = *hold.contexts[0];
-  RETURN_IF_ERROR(CheckLength(request.length(), context.table));
-  PageTable table = context.table.Prefix(request.length());
+  const int64_t length = request.length();
+  RETURN_IF_ERROR(context.CheckPrefix(request, length));
+  const bool removes = length < context.table.length();
+  if (removes && !request.only_retry_key().empty() &&
+      (request.only_retry_key() != context.retry_key || length != context.retry_length)) {
+    return absl::AbortedError(absl::StrCat("another call has taken the context to the length ",
+                                           context.table.length(), "; expected ", length));
+  }
+  PageTable table = context.table.Prefix(length);
   const absl::MutexLock lock(mutex_);
-  table = Replace(context, std::move(table));
-  context.retry_key.clear();
+  if (removes) {
+    table = Replace(context, std::move(table));
+    context.retry_key.clear();
+    ++context.version;
+    context.kept_length = length;
+  }
   return Describe(context);
 }
 
@@ -211,6 +231,9 @@ absl::Status Contexts::Step(const std::string& caller, const std::shared_ptr<Gro
     if (context.epoch != lease->epoch) return absl::UnavailableError("the group has formed anew");
     if (ShapeOf(context.spec) != ShapeOf(spec.shape()))
       return Invalid("contexts 0 and ", i, " of the step differ in type or shape");
+    if (step.has_expected_version() && step.expected_version() != context.version)
+      return Overtaken(absl::StrCat("context ", i, " of the step"), context.version,
+                       step.expected_version());
     const int64_t length =
         step.has_expected_length() ? step.expected_length() : context.table.length();
     const bool is_retry = !context.retry_key.empty() && context.retry_key == header.retry_key() &&
@@ -300,6 +323,7 @@ v1::ContextInfo Contexts::Describe(const Context& context) const {
   info.set_id(context.id);
   *info.mutable_spec() = context.spec;
   info.set_length(context.table.length());
+  info.set_version(context.version);
   info.set_bytes(context.table.bytes());
   info.set_idle_seconds(context.is_held ? 0 : Now() - context.last_used);
   info.set_replica_address(replica_address_);

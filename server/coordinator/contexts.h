@@ -53,6 +53,12 @@ class Contexts {
         false;  // Then only the holder may change it, and it may read it without the lock.
     std::string retry_key;  // Of the last step, which began at retry_length.
     int64_t retry_length = 0;
+    int64_t version = 0;
+    int64_t kept_length = 0;  // Of the version before.
+
+    // Whether it has the first `length` tokens of the version that a request expects.
+    template <typename Request>
+    absl::Status CheckPrefix(const Request& request, int64_t length) const;
   };
   class Hold;
 

@@ -141,6 +141,30 @@ def test_a_stale_handle_changes_nothing(client):
         assert sorted(info.length for info in client.contexts()) == [0, 4]
 
 
+def test_a_handle_notices_other_tokens_of_the_same_length(client):
+    with client.context(**SPEC) as context:
+        context.append(*filled(1, 10))
+        stale = client.open_context(context.info)
+        context.truncate(5)
+        context.append(*filled(3, 5))
+        for call in lambda: stale.attend(Q), stale.fork, lambda: stale.truncate(6):
+            with pytest.raises(ringfold.AbortedError, match="truncated by another"):
+                call()
+        assert_holds(context, 10, 2)
+        with stale.fork(5) as prefix:
+            assert_holds(prefix, 5, 1)
+
+
+def test_handles_that_make_the_same_truncation_still_agree(client):
+    with client.context(**SPEC) as context:
+        context.append(*filled(1, 10))
+        handles = [context, *(client.open_context(context.info) for _ in range(2))]
+        for handle in handles:
+            handle.truncate(4)
+        for handle in handles:
+            assert_holds(handle, 4, 1)
+
+
 @pytest.mark.parametrize("ending", ["UNAVAILABLE", "OK"])
 def test_a_step_whose_reply_is_lost_is_not_doubled(server, relay, ending):
     """OK is how a server ends an idle stream, so that needs no retry."""
@@ -160,7 +184,8 @@ def test_a_step_whose_reply_is_lost_is_not_doubled(server, relay, ending):
         assert_holds(context, 4, 2)
 
 
-def test_a_step_that_was_applied_after_its_timeout_is_noticed(server, relay):
+@pytest.mark.parametrize("overtaken", [False, True])
+def test_a_step_that_was_applied_after_its_timeout_is_taken_back(server, relay, overtaken):
     released = threading.Event()
 
     def delay(name, reply, context):
@@ -173,11 +198,14 @@ def test_a_step_that_was_applied_after_its_timeout_is_noticed(server, relay):
             context.append(*filled(9, 3), timeout=1)
         released.set()
         wait_for(lambda: client.contexts()[0].length == 3)
+        other = client.open_context(client.contexts()[0])
+        if overtaken:
+            other.append(*filled(9, 1))
+        winner, loser = (other, context) if overtaken else (context, other)
+        winner.append(*filled(9 if overtaken else 1, 3))
         with pytest.raises(ringfold.AbortedError):
-            context.append(*filled(1, 3))
-        context.truncate(context.length)
-        context.append(*filled(1, 3))
-        assert_holds(context, 3, 1)
+            loser.append(*filled(5, 3))
+        assert_holds(winner, *((7, 9) if overtaken else (3, 1)))
 
 
 @pytest.mark.parametrize("path", ["routed", "direct"])

@@ -22,12 +22,13 @@ _CREATE, _TRUNCATE, _FORK, _LIST, _DROP = (
 
 
 class Handle:
-    """What a client knows of a context. Every step states the length that it expects."""
+    """What a client knows of a context. Every step states the length and version that it expects."""
 
     def __init__(self, connection: Connection, info: ContextInfo) -> None:
         if not isinstance(info, ContextInfo):
             raise _options.invalid("info", info, "a ringfold.ContextInfo")
         self._connection, self._info, self._length = connection, info, info.length
+        self._unsettled = b""  # The retry key of a step that may or may not have been applied.
 
     @property
     def id(self) -> str:
@@ -78,22 +79,27 @@ def list_all(options: _options.CallOptions) -> Call[list[ContextInfo]]:
     return Call(run, options)
 
 
+def _truncate(context: Handle, length: int, attempt: Attempt, only_retry_key: bytes = b"") -> None:
+    request = _TRUNCATE.request(
+        id=context.id,
+        length=length,
+        expected_version=context._info.version,
+        only_retry_key=only_retry_key,
+    )
+    context._info = _replies.read(ContextInfo, attempt.unary(_TRUNCATE, request).context)
+    context._length, context._unsettled = context._info.length, b""
+
+
 def truncate(context: Handle, length: int, options: _options.CallOptions) -> Call[None]:
     _options.check_names(options, _options.CallOptions)
-    request = _TRUNCATE.request(id=context.id, length=_options.integer("length", length))
-    call = _describing(_TRUNCATE, request, options)
-
-    def run(attempt: Attempt) -> None:
-        context._info = call.attempt(attempt)
-        context._length = context._info.length
-
-    return Call(run, options, context._info.replica_address)
+    length = _options.integer("length", length)
+    return Call(lambda x: _truncate(context, length, x), options, context._info.replica_address)
 
 
 def fork(context: Handle, length: int | None, options: _options.CallOptions) -> Call[ContextInfo]:
     _options.check_names(options, _options.CallOptions)
     length = context.length if length is None else _options.integer("length", length)
-    request = _FORK.request(id=context.id, length=length)
+    request = _FORK.request(id=context.id, length=length, expected_version=context._info.version)
     return _describing(_FORK, request, options, context._info.replica_address)
 
 
@@ -159,9 +165,15 @@ def step(
             lengths.append((context, length + keys))
 
     def run(attempt: Attempt) -> Result[A]:
+        for context, part in zip(contexts, header.contexts, strict=True):
+            if context._unsettled not in (b"", header.retry_key):
+                _truncate(context, context.length, attempt, context._unsettled)
+            part.expected_version = context._info.version
+        for context, _ in lengths:
+            context._unsettled = header.retry_key
         reply = transfer.run(attempt)
         for context, length in lengths:
-            context._length = length
+            context._length, context._unsettled = length, b""
         return reply.result(model)
 
     return Call(run, options, replica)

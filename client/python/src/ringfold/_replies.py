@@ -162,6 +162,7 @@ class ContextInfo:
     bytes: int
     idle_seconds: float
     replica_address: str
+    version: int
 
 
 class Result(tuple[A, A]):
