@@ -213,7 +213,7 @@ v1::ListContextsResponse Contexts::List(const std::string& caller) {
 
 absl::Status Contexts::Step(const std::string& caller, const std::shared_ptr<Group::Lease>& lease,
                             rpc::StepSpec& spec, KeepWaiting keep_waiting,
-                            absl::FunctionRef<absl::Status()> run) {
+                            absl::FunctionRef<absl::Status(Growth&)> run) {
   v1::StepHeader& header = *spec.mutable_header();
   RETURN_IF_ERROR(CheckHeader(header));
   std::vector<std::string> ids;
@@ -224,6 +224,7 @@ absl::Status Contexts::Step(const std::string& caller, const std::shared_ptr<Gro
 
   *spec.mutable_shape() = hold.contexts[0]->spec;
   spec.set_world(lease->epoch->world());
+  Growth growth{std::vector<int64_t>(spec.world())};  // Before the pages that it stands for.
   std::vector<PageTable> tables;
   for (int i = 0; i < header.contexts_size(); ++i) {
     const v1::ContextStep& step = header.contexts(i);
@@ -244,16 +245,18 @@ absl::Status Contexts::Step(const std::string& caller, const std::shared_ptr<Gro
                                              context.table.length(), "; expected_length is ",
                                              length));
     }
-    ASSIGN_OR_RETURN(PageTable table,
-                     context.table.Extended(length, step.appended(), lease, *spec.add_contexts()));
+    ASSIGN_OR_RETURN(PageTable table, context.table.Extended(length, step.appended(), lease, growth,
+                                                             *spec.add_contexts()));
     tables.push_back(std::move(table));
   }
 
-  RETURN_IF_ERROR(run());
+  RETURN_IF_ERROR(run(growth));
+  lease->admission.Keep(growth.reservation);
   const absl::MutexLock lock(mutex_);
   for (int i = 0; i < header.contexts_size(); ++i) {
     if (header.contexts(i).appended() == 0) continue;
     Context& context = *hold.contexts[i];
+    tables[i].KeepNewPages();
     tables[i] = Replace(context, std::move(tables[i]));
     context.retry_key = header.retry_key();
     context.retry_length = spec.contexts(i).length();

@@ -40,7 +40,7 @@ class Contexts {
   // Completes `spec` from its header, calls `run` with it, and applies the step if that succeeds.
   absl::Status Step(const std::string& caller, const std::shared_ptr<Group::Lease>& lease,
                     rpc::StepSpec& spec, KeepWaiting keep_waiting,
-                    absl::FunctionRef<absl::Status()> run);
+                    absl::FunctionRef<absl::Status(Growth&)> run);
 
  private:
   struct Context {

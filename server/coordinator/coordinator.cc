@@ -56,14 +56,17 @@ absl::Status Coordinator::Run(const std::string& caller, rpc::JobSpec& spec, Cal
                               JobRecord& record) {
   RETURN_IF_ERROR(CompleteSeed(spec));
   ASSIGN_OR_RETURN(const std::shared_ptr<Group::Lease> lease, group_.Acquire());
-  const JobContext context{*lease->epoch,
-                           planning_,
-                           lease->admission,
-                           lease->hardware,
-                           {lease->shard_addresses, shared_folder_},
-                           &lease->choices};
-  const auto run = [&] { return RunJob(context, spec, call, record); };
-  if (!spec.has_step()) return run();
+  JobContext context{*lease->epoch,
+                     planning_,
+                     lease->admission,
+                     lease->hardware,
+                     {lease->shard_addresses, shared_folder_},
+                     &lease->choices};
+  if (!spec.has_step()) return RunJob(context, spec, call, record);
+  const auto run = [&](Growth& growth) {
+    context.growth = &growth;
+    return RunJob(context, spec, call, record);
+  };
   return contexts_.Step(caller, lease, *spec.mutable_step(), [&] { return call.Check(); }, run);
 }
 

@@ -158,7 +158,9 @@ class Job {
   absl::Status MakePlan() {
     ASSIGN_OR_RETURN(problem_, request_.Build(descriptors_.Flatten()));
     Hardware hardware = context_.hardware;
-    const Admission::Load load = context_.admission.load();
+    Admission::Load load = context_.admission.load();
+    for (size_t rank = 0; rank < growth_.bytes.size(); ++rank)
+      load.kept[rank] += growth_.bytes[rank];
     const int64_t kept = std::ranges::max(load.kept);
     hardware.memory_bytes -= kept;
     absl::StatusOr<Plan> plan = Choose(hardware);
@@ -200,7 +202,8 @@ class Job {
   }
 
   absl::Status Admit() {
-    ASSIGN_OR_RETURN(memory_, context_.admission.Reserve(workspaces_, *this));
+    ASSIGN_OR_RETURN(growth_.reservation,
+                     context_.admission.Reserve(workspaces_, *this, growth_.bytes));
     return absl::OkStatus();
   }
 
@@ -230,7 +233,10 @@ class Job {
     double plan = 0, queue = 0, upload = 0, compute = 0, download = 0;
   } seconds_;
 
-  Admission::Reservation planning_, memory_;  // Before what they stand for.
+  // These come before what they stand for.
+  Admission::Reservation planning_;
+  Growth no_growth_;
+  Growth& growth_ = context_.growth != nullptr ? *context_.growth : no_growth_;
   ChunkOrder order_;
   absl::Cord descriptors_;
   const int64_t id_ = context_.epoch.NextJob();

@@ -23,6 +23,7 @@ struct JobContext {
   Detours detours;
   ChoiceMemo* choices = nullptr;  // For this epoch and hardware, if any.
   std::optional<int> ranks;       // How many consecutive ranks to use, if not all.
+  Growth* growth = nullptr;       // Of a step.
 };
 
 struct JobRecord {

@@ -11,7 +11,6 @@ namespace ringfold {
 
 class PageTable::Page {
  public:
-  // The bytes must be kept on that rank already.
   Page(const std::shared_ptr<Group::Lease>& lease, int rank, int64_t bytes)
       : id(NextSerial() * lease->epoch->world() + rank), rank(rank), bytes_(bytes), lease_(lease) {}
   Page(const Page&) = delete;
@@ -24,11 +23,12 @@ class PageTable::Page {
     order.set_epoch(lease->epoch->id());
     order.set_free_page(id);
     lease->epoch->member(rank).Send(std::move(order));
-    lease->admission.GiveBack(rank, bytes_);
+    if (is_kept) lease->admission.GiveBack(rank, bytes_);
   }
 
   const int64_t id;
   const int rank;
+  bool is_kept = false;
 
  private:
   static int64_t NextSerial() {
@@ -49,7 +49,11 @@ PageTable PageTable::Prefix(int64_t length) const {
 
 absl::StatusOr<PageTable> PageTable::Extended(int64_t length, int64_t appended,
                                               const std::shared_ptr<Group::Lease>& lease,
-                                              rpc::ContextPages& order) const {
+                                              Growth& growth, rpc::ContextPages& order) const {
+  const auto new_page = [&](int rank) -> absl::StatusOr<std::shared_ptr<Page>> {
+    RETURN_IF_ERROR(lease->admission.CheckPages(rank, growth.bytes[rank] += page_bytes_));
+    return std::make_shared<Page>(lease, rank, page_bytes_);
+  };
   const int64_t count = CeilDiv(length + appended, page_tokens_);
   if (count > kMostPages)
     return Invalid("the context would have ", count, " pages of ", page_tokens_,
@@ -62,29 +66,32 @@ absl::StatusOr<PageTable> PageTable::Extended(int64_t length, int64_t appended,
   order.set_page_tokens(page_tokens_);
   order.set_first_new(std::ssize(next.pages_) - (copies ? 1 : 0));
   if (copies) {
-    const int rank = next.pages_.back()->rank;
     order.set_copy_of(next.pages_.back()->id);
-    RETURN_IF_ERROR(lease->admission.Keep(rank, page_bytes_));
-    next.pages_.back() = std::make_shared<Page>(lease, rank, page_bytes_);
+    ASSIGN_OR_RETURN(next.pages_.back(), new_page(next.pages_.back()->rank));
   }
 
   if (std::ssize(next.pages_) < count) {
     // A new page goes where this context has the fewest, so that its work is even, and among those
     // ranks to the emptiest.
     std::vector<std::pair<int64_t, int64_t>> loads;
-    for (const int64_t kept : lease->admission.load().kept) loads.emplace_back(0, kept);
+    for (const int64_t kept : lease->admission.load().kept)
+      loads.emplace_back(0, kept + growth.bytes[loads.size()]);
     for (const auto& page : next.pages_) ++loads[page->rank].first;
     while (std::ssize(next.pages_) < count) {
       const auto least = std::ranges::min_element(loads);
-      const auto rank = static_cast<int>(least - loads.begin());
-      RETURN_IF_ERROR(lease->admission.Keep(rank, page_bytes_));
-      next.pages_.push_back(std::make_shared<Page>(lease, rank, page_bytes_));
+      ASSIGN_OR_RETURN(auto page, new_page(static_cast<int>(least - loads.begin())));
+      next.pages_.push_back(std::move(page));
       *least = {least->first + 1, least->second + page_bytes_};
     }
   }
   next.length_ += appended;
   for (const auto& page : next.pages_) order.add_pages(page->id);
   return next;
+}
+
+void PageTable::KeepNewPages() {
+  for (auto page = pages_.rbegin(); page != pages_.rend() && !(*page)->is_kept; ++page)
+    (*page)->is_kept = true;
 }
 
 }  // namespace ringfold

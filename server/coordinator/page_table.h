@@ -24,19 +24,20 @@ class PageTable {
 
   PageTable Prefix(int64_t length) const;
 
-  // The table once `appended` tokens follow the first `length`. Sets memory aside for its new
-  // pages, and tells the workers' side of it in `order`. This table must not be copied until the
-  // step is over.
+  // The table once `appended` tokens follow the first `length`. Adds its new pages to `growth`, and
+  // tells the workers' side of it in `order`. This table must not be copied until the step is over.
   absl::StatusOr<PageTable> Extended(int64_t length, int64_t appended,
-                                     const std::shared_ptr<Group::Lease>& lease,
+                                     const std::shared_ptr<Group::Lease>& lease, Growth& growth,
                                      rpc::ContextPages& order) const;
+  // Once that growth is kept: each new page will give its bytes back when it is freed.
+  void KeepNewPages();
 
  private:
   class Page;
 
   int64_t page_tokens_, page_bytes_;
   int64_t length_ = 0;
-  std::vector<std::shared_ptr<const Page>> pages_;
+  std::vector<std::shared_ptr<Page>> pages_;
 };
 
 }  // namespace ringfold

@@ -2,6 +2,7 @@
 
 #include <deque>
 #include <future>
+#include <random>
 #include <vector>
 
 #include "absl/synchronization/notification.h"
@@ -20,14 +21,17 @@ using Outcome = absl::StatusOr<Admission::Reservation>;
 
 // Returns once the request is in the queue.
 std::future<Outcome> Enqueue(Admission& admission, const Bytes& bytes,
-                             const absl::Notification* cancel = nullptr) {
+                             const absl::Notification* cancel = nullptr, const Bytes& pages = {}) {
   const auto waiting = std::make_shared<absl::Notification>();
-  auto result = std::async(std::launch::async, [&admission, bytes, cancel, waiting] {
-    return admission.Reserve(bytes, [&] {
-      if (!waiting->HasBeenNotified()) waiting->Notify();
-      return cancel != nullptr && cancel->HasBeenNotified() ? absl::CancelledError()
-                                                            : absl::OkStatus();
-    });
+  auto result = std::async(std::launch::async, [&admission, bytes, cancel, waiting, pages] {
+    return admission.Reserve(
+        bytes,
+        [&] {
+          if (!waiting->HasBeenNotified()) waiting->Notify();
+          return cancel != nullptr && cancel->HasBeenNotified() ? absl::CancelledError()
+                                                                : absl::OkStatus();
+        },
+        pages);
   });
   waiting->WaitForNotification();
   return result;
@@ -61,6 +65,65 @@ TEST(AdmissionTest, GivingUpLetsThoseBehindGoOn) {
   EXPECT_EQ(first.get().status().code(), absl::StatusCode::kCancelled);
   const Outcome admitted = second.get();
   EXPECT_EQ(admission.load().reserved, Bytes{65});
+}
+
+TEST(AdmissionTest, AnAppendThatWaitsOrIsRefusedHarmsNobody) {
+  Admission admission(1, 256, 4);
+  Outcome prefill = admission.Reserve({147}, kForEver);
+  auto append = Enqueue(admission, {20}, nullptr, {116});
+  EXPECT_TRUE(admission.Reserve({5}, kForEver, {2}).ok());
+  auto large = Enqueue(admission, {200});
+  EXPECT_THAT(admission.Reserve({1}, kForEver, {240}).status().message(),
+              testing::HasSubstr("the memory for contexts is full"));
+  prefill->reset();
+  EXPECT_TRUE(append.get().ok());  // And it fails later, so it keeps nothing.
+  EXPECT_TRUE(large.get().ok());
+  EXPECT_EQ(admission.load().kept, Bytes{0});
+}
+
+TEST(AdmissionTest, ReservationsAndPagesNeverPassTheLimitAndNoRoomIsWasted) {
+  struct Held {
+    Admission::Reservation reservation;
+    int rank;
+    int64_t bytes, pages;
+  };
+  for (int seed = 0; seed < 50; ++seed) {
+    std::mt19937 random(seed);
+    const auto below = [&](size_t end) { return static_cast<int>(random() % end); };
+    Admission admission(2, 100, /*max_waiting=*/0);  // So what would wait is refused.
+    std::vector<Held> held;
+    Bytes reserved(2), kept(2), pledged(2);
+    for (int step = 0; step < 400; ++step) {
+      if (const int rank = below(2), action = below(5); action < 2) {
+        Bytes bytes(2), pages(2);
+        bytes[rank] = below(30);
+        pages[rank] = int64_t{below(2)} * below(40);
+        const int64_t both = bytes[rank] + pages[rank];
+        const Outcome outcome = admission.Reserve(bytes, kForEver, pages);
+        ASSERT_EQ(outcome.ok(), kept[rank] + reserved[rank] + both <= 100 &&
+                                    kept[rank] + pledged[rank] + pages[rank] <= 90);
+        if (!outcome.ok()) continue;
+        held.push_back({*outcome, rank, both, pages[rank]});
+        reserved[rank] += both;
+        pledged[rank] += pages[rank];
+      } else if (action == 2) {
+        const int freed = below(kept[rank] / 4 + 1);
+        admission.GiveBack(rank, freed);
+        kept[rank] -= freed;
+      } else if (!held.empty()) {
+        const auto ended = held.begin() + below(held.size());
+        if (action == 3) {
+          admission.Keep(ended->reservation);
+          kept[ended->rank] += ended->pages;
+        }
+        reserved[ended->rank] -= ended->bytes;
+        pledged[ended->rank] -= ended->pages;
+        held.erase(ended);
+      }
+      ASSERT_EQ(admission.load().reserved, reserved) << "seed " << seed;
+      ASSERT_EQ(admission.load().kept, kept) << "seed " << seed;
+    }
+  }
 }
 
 // Plays the two ranks.
