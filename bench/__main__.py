@@ -12,12 +12,13 @@ from bench.paths import paths
 from bench.planner import auto, memory, planning, simulated, window
 from bench.python_client import python
 from bench.recovery import recovery
+from bench.sharing import sharing
 from bench.speed import kernel, latency, lengths, pytorch, scaling
 from bench.training import backward
 
 BENCHMARKS: list[Callable[[Path], None]] = [
     *(pytorch, kernel, scaling, latency, lengths, backward, decode, long_context, paths, python),
-    *(window, auto, planning, memory, recovery, simulated),
+    *(sharing, window, auto, planning, memory, recovery, simulated),
 ]
 
 

@@ -126,14 +126,42 @@ TEST(AdmissionTest, ReservationsAndPagesNeverPassTheLimitAndNoRoomIsWasted) {
   }
 }
 
+// The share of ten simulated seconds that a long job gets, beside a decoder whose steps take a
+// millisecond, with `pause` milliseconds between them.
+double ShareOfLong(int pause) {
+  constexpr int kTicks = 10'000, kTurn = 20;
+  TimeShare share;
+  int long_left = 0, long_ticks = 0, next_step = 0;
+  for (int tick = 0; tick < kTicks; ++tick) {
+    const bool has_step = tick >= next_step;
+    if (long_left == 0 && share.MayRunLong(has_step) && (!has_step || tick % 2 == 0))
+      long_left = kTurn;
+    const bool long_runs = long_left > 0;
+    if (long_runs) {
+      --long_left;
+      ++long_ticks;
+    } else if (has_step) {
+      next_step = tick + 1 + pause;
+    }
+    share.Advance(1e-3 * (tick + 1), /*had_long=*/true, has_step, long_runs);
+  }
+  return static_cast<double>(long_ticks) / kTicks;
+}
+
+TEST(TimeShareTest, ADecoderKeepsItsHalfThroughBriefPausesOnly) {
+  for (const int pause : {0, 1, 4}) EXPECT_NEAR(ShareOfLong(pause), 0.5, 0.07) << pause;
+  EXPECT_GT(ShareOfLong(200), 0.9);
+}
+
 // Plays the two ranks.
 class SequencerTest : public testing::Test {
  protected:
   // Returns once the job is with the sequencer.
-  std::future<absl::Status> Start(int64_t job, int slices) {
+  std::future<absl::Status> Start(int64_t job, int slices,
+                                  double seconds = Sequencer::kSliceSeconds) {
     const auto started = std::make_shared<absl::Notification>();
-    auto result = std::async(std::launch::async, [this, job, slices, started] {
-      const Estimate estimate{.round_seconds = std::vector(slices, Sequencer::kSliceSeconds)};
+    auto result = std::async(std::launch::async, [this, job, slices, seconds, started] {
+      const Estimate estimate{.round_seconds = std::vector(slices, seconds)};
       return sequencer_.Run(
           job, {0, 2}, estimate,
           [&](double) {
@@ -180,6 +208,13 @@ TEST_F(SequencerTest, AShortJobFitsBetweenTheSlicesOfALongOne) {
   EXPECT_EQ(long_job.get(), absl::OkStatus());
   EXPECT_EQ(short_job.get(), absl::OkStatus());
   EXPECT_EQ(summaries_[0].ranks(1).sent_bytes(), 8);
+}
+
+TEST_F(SequencerTest, AStepMakesTheSlicesOfALongJobFine) {
+  auto long_job = Start(0, 8), step = Start(1, 1, 1e-3);
+  while (long_job.wait_for(std::chrono::seconds(0)) != std::future_status::ready) Complete();
+  EXPECT_EQ(step.get(), absl::OkStatus());
+  EXPECT_GT(summaries_[0].ranks(1).sent_bytes(), 8);
 }
 
 TEST_F(SequencerTest, CancellingWaitsForTheSlicesInFlightAndStopsEarly) {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "server/common/await.h"
+#include "engine/base/util.h"
 
 namespace ringfold {
 namespace {
@@ -10,19 +10,24 @@ namespace {
 // Another slice is sent while those in flight are predicted to take less than this.
 constexpr double kLookaheadSeconds = 2 * Sequencer::kSliceSeconds;
 constexpr size_t kMostInFlight = 32;
+constexpr double kProgressSeconds = 0.1, kTickSeconds = TimeShare::kTurnSeconds / 8;
 
 }  // namespace
 
 absl::Status Sequencer::Run(int64_t id, Range crew, const Estimate& estimate,
                             absl::FunctionRef<absl::Status(double)> progress, v1::Summary& summary,
                             Cargo cargo) {
-  Job job{id, crew, Slicer(estimate, kSliceSeconds), summary, cargo};
-  const double total_seconds = job.slicer.remaining_seconds();
+  Slicer slicer(estimate, kSliceSeconds);
+  const double total_seconds = slicer.remaining_seconds();
   while (summary.ranks_size() < world_) summary.add_ranks();
 
   const absl::MutexLock lock(mutex_);
   if (!status_.ok()) return status_;
-  jobs_.push_back(&job);
+  Job job{id,   total_seconds > kSliceSeconds ? long_ : short_, crew, std::move(slicer), summary,
+          cargo};
+  Account();
+  job.kind.queue.push_back(&job);
+  Account();
   Dispatch();
   const auto has_landed = [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS {
     return !status_.ok() || job.in_flight == 0;
@@ -30,13 +35,32 @@ absl::Status Sequencer::Run(int64_t id, Range crew, const Estimate& estimate,
   const auto is_over = [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS {
     return !status_.ok() || (job.slicer.done() && has_landed());
   };
-  absl::Status status = Await(mutex_, is_over, [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS {
-    absl::ReleasableMutexLock reading(mutex_);
+  // No slice lands during a pause of the short jobs, so the oldest long one watches for its end.
+  const auto watches = [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS {
+    return share_.is_contended() && !long_.queue.empty() && long_.queue.front() == &job;
+  };
+  absl::Status status;
+  for (double report = Now() + kProgressSeconds; status.ok() && !is_over();) {
+    const bool watched = watches();
+    const auto has_news = [&] { return is_over() || (!watched && watches()); };
+    mutex_.AwaitWithTimeout(absl::Condition(&has_news),
+                            absl::Seconds(watched ? kTickSeconds : report - Now()));
+    if (watched) {
+      Account();
+      Dispatch();
+    }
+    if (is_over() || Now() < report) continue;
     const double fraction = total_seconds > 0 ? std::min(1.0, job.done_seconds / total_seconds) : 0;
-    reading.Release();
-    return progress(fraction);
-  });
-  jobs_.remove(&job);
+    mutex_.unlock();
+    status = progress(fraction);
+    mutex_.lock();
+    report = Now() + kProgressSeconds;
+  }
+  if (!job.slicer.done()) {
+    job.kind.queue.remove(&job);
+    Account();
+    Dispatch();
+  }
   mutex_.Await(absl::Condition(&has_landed));
   status.Update(status_);
   return status;
@@ -58,7 +82,9 @@ void Sequencer::OnSliceDone(int rank, const rpc::SliceDone& done) {
     flight.job->cargo.outputs[rank - flight.job->crew.begin] = done.outputs();
   flight.busy_seconds = std::max(flight.busy_seconds, done.usage().compute_seconds());
 
+  Account();
   for (; !flights_.empty() && flights_.front().ranks_left == 0; flights_.pop_front()) {
+    --flights_.front().job->kind.in_flight;
     --flights_.front().job->in_flight;
     flights_.front().job->done_seconds += flights_.front().seconds;
     flights_.front().job->busy_seconds += flights_.front().busy_seconds;
@@ -69,40 +95,58 @@ void Sequencer::OnSliceDone(int rank, const rpc::SliceDone& done) {
 void Sequencer::Abort(const absl::Status& reason) {
   const absl::MutexLock lock(mutex_);
   status_.Update(reason);
-  jobs_.clear();
+  long_ = short_ = {};
   flights_.clear();
+}
+
+void Sequencer::Account() {
+  share_.Advance(Now(), long_.has_work(), short_.has_work(),
+                 !flights_.empty() && &flights_.front().job->kind == &long_);
 }
 
 void Sequencer::Dispatch() {
   double seconds = 0;
   for (const Flight& flight : flights_) seconds += flight.seconds * flight.job->slowness();
-  while (!jobs_.empty() && seconds < kLookaheadSeconds && flights_.size() < kMostInFlight) {
-    const auto turn = next_sequence_ % 2 == 0
-                          ? jobs_.begin()
-                          : std::ranges::min_element(jobs_, {}, [](const Job* job) {
-                              return job->slicer.remaining_seconds();
-                            });
-    Job& job = **turn;
-    const Slicer::Cut cut = job.slicer.Next(job.slowness());
-    if (job.slicer.done()) jobs_.erase(turn);
-    flights_.push_back({&job, cut.seconds, job.crew.size()});
-    ++job.in_flight;
-    seconds += cut.seconds * job.slowness();
+  const bool is_contended = share_.is_contended() && !long_.queue.empty();
+  const auto has_room = [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS {
+    return seconds < (is_contended ? 2 * TimeShare::kTurnSeconds : kLookaheadSeconds) &&
+           flights_.size() < kMostInFlight;
+  };
+  if (is_contended && long_.in_flight == 0 && share_.MayRunLong(short_.has_work()))
+    seconds += SendNext(long_, TimeShare::kTurnSeconds);
+  while (!short_.queue.empty() && has_room() && (!is_contended || share_.MayRunShort()))
+    seconds += SendNext(short_, kSliceSeconds);
+  while (!is_contended && !long_.queue.empty() && has_room())
+    seconds += SendNext(long_, kSliceSeconds);
+}
 
-    rpc::RunSlice order;
-    order.set_sequence(next_sequence_++);
-    order.set_job(job.id);
-    order.set_first_round(cut.slice.rounds.begin);
-    order.set_end_round(cut.slice.rounds.end);
-    order.set_portion(cut.slice.portion.index);
-    order.set_portions(cut.slice.portion.count);
-    const std::span<rpc::SmallJob> inputs = std::exchange(job.cargo.inputs, {});
-    for (int64_t i = 0; i < job.crew.size(); ++i) {
-      rpc::RunSlice own = order;
-      if (!inputs.empty()) *own.mutable_small_job() = std::move(inputs[i]);
-      send_(static_cast<int>(job.crew.begin + i), std::move(own));
-    }
+double Sequencer::SendNext(Kind& kind, double seconds) {
+  const auto turn = kind.turns++ % 2 == 0
+                        ? kind.queue.begin()
+                        : std::ranges::min_element(kind.queue, {}, [](const Job* job) {
+                            return job->slicer.remaining_seconds();
+                          });
+  Job& job = **turn;
+  const Slicer::Cut cut = job.slicer.Next(job.slowness() * kSliceSeconds / seconds);
+  if (job.slicer.done()) kind.queue.erase(turn);
+  flights_.push_back({&job, cut.seconds, job.crew.size()});
+  ++job.in_flight;
+  ++kind.in_flight;
+
+  rpc::RunSlice order;
+  order.set_sequence(next_sequence_++);
+  order.set_job(job.id);
+  order.set_first_round(cut.slice.rounds.begin);
+  order.set_end_round(cut.slice.rounds.end);
+  order.set_portion(cut.slice.portion.index);
+  order.set_portions(cut.slice.portion.count);
+  const std::span<rpc::SmallJob> inputs = std::exchange(job.cargo.inputs, {});
+  for (int64_t i = 0; i < job.crew.size(); ++i) {
+    rpc::RunSlice own = order;
+    if (!inputs.empty()) *own.mutable_small_job() = std::move(inputs[i]);
+    send_(static_cast<int>(job.crew.begin + i), std::move(own));
   }
+  return cut.seconds * job.slowness();
 }
 
 }  // namespace ringfold

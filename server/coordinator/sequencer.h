@@ -13,13 +13,15 @@
 #include "absl/synchronization/mutex.h"
 #include "engine/strategy/plan.h"
 #include "server/common/messages.h"
+#include "server/coordinator/time_share.h"
 
 namespace ringfold {
 
 // Puts the slices of all jobs in one order, which each rank follows for those that it has a part
 // in. It keeps a few in flight, so that no rank idles, and no more, so that a new job or a
-// cancellation takes effect soon. Turns go alternately to the oldest job and to the one nearest its
-// end: short jobs pass long ones, and none starves. Thread-safe.
+// cancellation takes effect soon. Jobs of one slice are *short*, and share the time with the long
+// ones. Within a kind, turns go alternately to the oldest job and to the one nearest its end, so
+// none starves. Thread-safe.
 class Sequencer {
  public:
   static constexpr double kSliceSeconds = 0.15;
@@ -49,8 +51,17 @@ class Sequencer {
   void Abort(const absl::Status& reason);
 
  private:
+  struct Job;
+  struct Kind {
+    std::list<Job*> queue;  // Those with slices to send, oldest first.
+    int in_flight = 0;
+    int64_t turns = 0;
+
+    bool has_work() const { return !queue.empty() || in_flight > 0; }
+  };
   struct Job {
     int64_t id;
+    Kind& kind;
     Range crew;
     Slicer slicer;
     v1::Summary& summary;
@@ -74,14 +85,19 @@ class Sequencer {
     double busy_seconds = 0;
   };
 
+  // Call it before jobs or slices come or go.
+  void Account() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Dispatch() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Returns the seconds that the slice is expected to take.
+  double SendNext(Kind& kind, double seconds) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const int world_;
   const Send send_;
 
   absl::Mutex mutex_;
   absl::Status status_ ABSL_GUARDED_BY(mutex_);
-  std::list<Job*> jobs_ ABSL_GUARDED_BY(mutex_);  // With slices to send, oldest first.
+  Kind long_ ABSL_GUARDED_BY(mutex_), short_ ABSL_GUARDED_BY(mutex_);
+  TimeShare share_ ABSL_GUARDED_BY(mutex_);
   // They land in order, even on different crews. So a rank that hangs soon halts the whole group,
   // which is how it is noticed.
   std::deque<Flight> flights_ ABSL_GUARDED_BY(mutex_);
