@@ -7,6 +7,7 @@ import subprocess
 import numpy as np
 import pytest
 from helpers import check, qkv
+from safetensors.numpy import load_file
 
 from tests.support import reference
 from tests.support.reference import Options

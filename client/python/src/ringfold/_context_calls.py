@@ -22,7 +22,7 @@ _CREATE, _TRUNCATE, _FORK, _LIST, _DROP = (
 
 
 class Handle:
-    """What a client knows of a context. Every step states the length and version that it expects."""
+    """What a client knows of a context. Every step states the length and version it expects."""
 
     def __init__(self, connection: Connection, info: ContextInfo) -> None:
         if not isinstance(info, ContextInfo):
