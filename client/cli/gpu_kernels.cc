@@ -52,7 +52,7 @@ absl::StatusOr<bool> AddCudnn(const cuda::Gpu& gpu, std::string_view choice, Tra
   const bool forced = choice == "cudnn";
   if (!forced && (choice != "auto" || gpu.facts().major < 9)) return false;
   std::shared_ptr<cuda::CudnnGraphs> graphs;
-  const absl::Status opened = InTrial(gpu, "cudnn", [&]() -> absl::Status {
+  absl::Status opened = InTrial(gpu, "cudnn", [&]() -> absl::Status {
     ASSIGN_OR_RETURN(const std::string version, cuda::LoadCudnn());
     Log(LogLevel::kInfo, "loaded cuDNN", {{"version", version}});
     ASSIGN_OR_RETURN(graphs, cuda::OpenCudnn(gpu));

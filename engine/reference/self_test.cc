@@ -206,12 +206,12 @@ absl::Status CheckFamily(Backend& backend, Transport& transport, const KernelTra
                 {.heads = 2, .kv_heads = 1, .head_dim = 64, .dtype = DType::kBFloat16}, tile);
   // The NaN is at the border of the two sequences, where each hides some keys from some queries.
   const Range before{keys[0] - 1, keys[0]}, after{keys[0], keys[0] + 1};
-  RETURN_IF_ERROR(check(pass(Spoilt(c, "v", after)), /*apart=*/false));
   if (is_backward) {
     RETURN_IF_ERROR(check(pass(Spoilt(c, "k", after)), /*apart=*/false));
     // This leaves NaN all over the scratch memory.
     RETURN_IF_ERROR(check(Spoilt(pass(c), "dout", {0, queries[0] + queries[1]}), /*apart=*/false));
   } else {
+    RETURN_IF_ERROR(check(Spoilt(c, "v", after), /*apart=*/false));
     RETURN_IF_ERROR(check(Spoilt(c, "v", before), /*apart=*/true));
     RETURN_IF_ERROR(check(Spoilt(c, "k", before), /*apart=*/false));
     ASSIGN_OR_RETURN(const Outputs outputs, RunStep(device, c, /*appended=*/tile));

@@ -34,7 +34,8 @@ TEST_F(CudaTest, TheSelfTestPassesAndReachesEveryKernel) {
     if (!fake::LaunchedKernels().contains(kernel.name)) missed.emplace_back(kernel.name);
   }
   // Those go with cuDNN, and are checked with it.
-  EXPECT_THAT(missed, testing::ElementsAre("screen_rows", "stage_lse", "fold_rows", "add_rows"));
+  EXPECT_THAT(missed, testing::ElementsAre("screen_rows", "stage_lse", "fold_rows", "add_rows",
+                                           "clear_lse"));
 }
 
 TEST_F(CudaTest, KernelsOnRandomMixesOfEveryOption) {

@@ -218,14 +218,16 @@ TEST_F(CudnnTest, TheSelfTestPassesEachFamilyAndCatchesAWrongOne) {
   for (const KernelTraits& family : options.kernels.families) {
     if (family.kernel != "cudnn") continue;
     fake::Behave({.starves_high_priority = true});
-    EXPECT_EQ(reference::CheckFamily(*backend, *transport, family, 16), absl::OkStatus())
-        << family.family;
-    EXPECT_GT(Launches(), 0) << family.family;
+    // The wrong one writes nothing, so it goes before the scratch memory has the right results.
     setenv("FAKE_CUDNN_FAULT", "wrong:backward", 1);
     EXPECT_EQ(reference::CheckFamily(*backend, *transport, family, 16).ok(),
               !family.needs.HasAny({Feature::kBackward}))
         << family.family;
     unsetenv("FAKE_CUDNN_FAULT");
+    const int before = Launches();
+    EXPECT_EQ(reference::CheckFamily(*backend, *transport, family, 16), absl::OkStatus())
+        << family.family;
+    EXPECT_GT(Launches(), before) << family.family;
   }
 }
 
