@@ -76,9 +76,8 @@ class Rules {
       at = at * dense_->info.shape[axis] + indices[axis] % dense_->info.shape[axis];
     const double value = (*dense_)[at];
     if (dense_->info.dtype == DType::kBool) return value != 0 ? std::optional(bias) : std::nullopt;
-    return value > (dense_->info.dtype == DType::kFloat16 ? -65504 : -1e9)
-               ? std::optional(bias + value)
-               : std::nullopt;
+    if (value <= (dense_->info.dtype == DType::kFloat16 ? -65504 : -1e9)) return std::nullopt;
+    return bias + value;
   }
 
  private:

@@ -87,7 +87,7 @@ void DecodeMask(const std::byte* from, int64_t stride, int64_t count, float* to)
     } else {
       const double hidden = std::max(-1e9, hwy::ConvertScalarTo<double>(hwy::LowestValue<T>()));
       const auto value = hwy::ConvertScalarTo<double>(element);
-      to[j] = value > hidden ? static_cast<float>(value) : kMinusInfinity;
+      to[j] = value <= hidden ? kMinusInfinity : static_cast<float>(value);
     }
   }
 }

@@ -250,6 +250,26 @@ TEST_F(CudaTest, ALongSliceShowsThatItAdvances) {
   EXPECT_GE(backend->activity(), 3);
 }
 
+TEST_F(CudaTest, NanInAMaskMakesItsRowNan) {
+  LocalGroup group = MakeGroup(2);
+  for (const DType dtype : {kBf16, DType::kFloat16, DType::kFloat32}) {
+    for (const DType mask : {dtype, DType::kFloat64}) {
+      Case c =
+          MakeCase({.queries = 40, .keys = 90, .head_dim = 64, .dtype = dtype}, {.causal = true});
+      // Rows 0 and 1 have one each, but causality hides the first. Row 2 has nothing else to see.
+      c.Add({"attn_mask", mask, {1, 1, 40, 90}}, [](int64_t i) {
+        if (i == 89 || i == 95 || i == 185) return double{NAN};
+        return i / 90 == 2 ? double{kMinusInfinity} : 0;
+      });
+      const reference::Outputs got = group.Attend(c, {Strategy::kRing});
+      for (int64_t row = 0; row < 40; ++row) {
+        ASSERT_EQ(std::isnan(got.out[row * 64]), row == 1 || row == 2) << c.ToString();
+        ASSERT_EQ(std::isnan(got.lse[row]), row == 1 || row == 2) << c.ToString();
+      }
+    }
+  }
+}
+
 TEST_F(CudaTest, AHiddenValueReachesNoRowAndAVisibleOneOnlyItsOwnColumn) {
   LocalGroup group = MakeGroup(1);
   for (const DType dtype : {kBf16, DType::kFloat16, DType::kFloat32}) {

@@ -90,7 +90,7 @@ def _bias(t: Tensors, o: Options, n: int, i: int, queries: int, keys: range) -> 
         row = mask[n % mask.shape[0], :, i % mask.shape[2]].astype(np.float64)
         if mask.dtype == bool:
             return bias + np.where(row != 0, 0, -np.inf)
-        bias += np.where(row > max(-1e9, float(ml_dtypes.finfo(mask.dtype).min)), row, -np.inf)
+        bias += np.where(row <= max(-1e9, float(ml_dtypes.finfo(mask.dtype).min)), -np.inf, row)
     return bias
 
 

@@ -78,7 +78,8 @@ def test_replies_have_every_field_of_the_proto_file():
         hints = typing.get_type_hints(kind)
         assert set(hints) == set(message.fields_by_name), f"update {kind.__name__} in _replies.py"
         for name, hint in hints.items():
-            if inner := message.fields_by_name[name].message_type:
+            inner = message.fields_by_name[name].message_type
+            if inner and typing.get_origin(hint) is not dict:
                 compare(
                     next(filter(dataclasses.is_dataclass, (hint, *typing.get_args(hint)))), inner
                 )

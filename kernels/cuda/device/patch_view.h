@@ -95,10 +95,10 @@ class PatchView {
     if (type == Element::kBool) return Load<uint8_t>(address) != 0 ? 0 : kNegativeInfinity;
     if (type == Element::kFloat64) {
       const auto value = Load<double>(address);
-      return value > -1e9 ? static_cast<float>(value) : kNegativeInfinity;
+      return value <= -1e9 ? kNegativeInfinity : static_cast<float>(value);
     }
     const float value = LoadFloats<1>(type, address).at[0];
-    return value > (type == Element::kFloat16 ? -65504.0f : -1e9f) ? value : kNegativeInfinity;
+    return value <= (type == Element::kFloat16 ? -65504.0f : -1e9f) ? kNegativeInfinity : value;
   }
 
   const AttendParams& params_;
