@@ -148,8 +148,8 @@ double ShareOfLong(int pause) {
   return static_cast<double>(long_ticks) / kTicks;
 }
 
-TEST(TimeShareTest, ADecoderKeepsItsHalfThroughBriefPausesOnly) {
-  for (const int pause : {0, 1, 4}) EXPECT_NEAR(ShareOfLong(pause), 0.5, 0.07) << pause;
+TEST(TimeShareTest, ADecoderKeepsItsShareThroughBriefPausesOnly) {
+  for (const int pause : {0, 1, 4}) EXPECT_NEAR(ShareOfLong(pause), 0.6, 0.07) << pause;
   EXPECT_GT(ShareOfLong(200), 0.9);
 }
 

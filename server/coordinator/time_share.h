@@ -6,7 +6,7 @@
 
 namespace ringfold {
 
-// Splits the group's time evenly between long jobs and short ones, while there are both. A decoder
+// Splits the group's time between long jobs and short ones, while there are both. A decoder
 // has no job between two of its steps, so the short side keeps its turn through brief pauses.
 class TimeShare {
  public:
@@ -19,8 +19,9 @@ class TimeShare {
     const bool was_shared = had_long && (had_short || is_pause());
     now_ = now;
     if (had_long && had_short) last_short_ = now;
-    owed_ =
-        was_shared ? std::clamp(owed_ + (long_ran ? passed : -passed), -kMostOwed, kMostOwed) : 0;
+    owed_ = was_shared ? std::clamp(owed_ + (long_ran ? kShortPerLong * passed : -passed),
+                                    -kMostOwed, kMostOwed)
+                       : 0;
   }
 
   // If so, long work goes in slices of one turn, one at a time.
@@ -29,6 +30,8 @@ class TimeShare {
   bool MayRunShort() const { return owed_ > -kTurnSeconds; }
 
  private:
+  // Less than even, since the short side does its own part of each call during the long turns too.
+  static constexpr double kShortPerLong = 2.0 / 3;
   static constexpr double kPauseSeconds = 0.01, kMemorySeconds = 1, kMostOwed = 0.3;
 
   bool is_pause() const { return now_ - last_short_ < kPauseSeconds; }

@@ -27,7 +27,7 @@ struct Node {
   T Value(cudnnBackendAttributeName_t name, size_t index = 0) const {
     T value{};
     if (const auto found = values.find(name); found != values.end())
-      std::memcpy(&value, &found->second.at(index * sizeof(T)), sizeof(T));
+      std::memcpy(static_cast<void*>(&value), &found->second.at(index * sizeof(T)), sizeof(T));
     return value;
   }
   // Null if there is none.
