@@ -3,11 +3,7 @@
 
 #include <cstdint>
 
-#ifdef __CUDACC__
-#define RINGFOLD_EVERYWHERE __host__ __device__
-#else
-#define RINGFOLD_EVERYWHERE
-#endif
+#include "engine/base/everywhere.h"
 
 namespace ringfold {
 

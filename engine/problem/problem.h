@@ -13,6 +13,7 @@
 
 #include "engine/base/index_set.h"
 #include "engine/base/tensor.h"
+#include "engine/problem/bias.h"
 #include "engine/problem/dropout.h"
 
 namespace ringfold {
@@ -45,6 +46,8 @@ struct DenseMask {
            (queries > 1 ? query % queries_per_row : 0);
   }
   int64_t ColumnOf(int64_t key) const { return keys > 1 ? key % keys_per_row : 0; }
+  // Whether it has an element for each pair, and not only for each query or each key.
+  bool is_full() const { return queries > 1 && keys > 1; }
   IndexSet TokensOf(const IndexSet& query_set) const;
   Range HeadsOf(Range query_heads) const {
     return heads > 1 || query_heads.empty() ? query_heads : Range{0, 1};
@@ -120,6 +123,7 @@ struct Problem {
   int64_t query_count() const { return sequences.empty() ? 0 : sequences.back().queries.end; }
   int64_t group() const { return heads / kv_heads; }
   bool is_backward() const { return kind == Kind::kBackward; }
+  bool has_biases() const { return dense_mask && dense_mask->dtype != DType::kBool; }
   int64_t flops_per_pair() const {
     return is_backward() ? 6 * head_dim + 4 * value_dim : 2 * (head_dim + value_dim);
   }

@@ -45,6 +45,11 @@ void ForEachBlock(const Problem& problem, const IndexSet& queries, const IndexSe
   }
 }
 
+void ForEachBlock(const Problem& problem, const IndexSet& queries,
+                  absl::FunctionRef<void(const Block&)> visit) {
+  ForEachBlock(problem, queries, IndexSet({0, Window::kUnbounded}), visit);
+}
+
 std::vector<Block> BlocksOf(const Problem& problem, const IndexSet& queries, const IndexSet& keys) {
   std::vector<Block> blocks;
   ForEachBlock(problem, queries, keys, [&](const Block& block) { blocks.push_back(block); });

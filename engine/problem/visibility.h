@@ -57,6 +57,9 @@ struct Block {
 // same queries or none in common, and those with the same queries come one after another.
 void ForEachBlock(const Problem& problem, const IndexSet& queries, const IndexSet& keys,
                   absl::FunctionRef<void(const Block&)> visit);
+// The same with all the keys, so that no query is in two blocks.
+void ForEachBlock(const Problem& problem, const IndexSet& queries,
+                  absl::FunctionRef<void(const Block&)> visit);
 std::vector<Block> BlocksOf(const Problem& problem, const IndexSet& queries, const IndexSet& keys);
 
 // The keys that some member of `queries` sees.

@@ -103,7 +103,8 @@ void AddDenseMask(Case& c, Dice& dice, const Shape& shape, bool with_data) {
   c.Add(info, [&](int64_t) -> double {
     if (info.dtype == DType::kBool) return dice.Percent(hidden) ? 0 : 1;
     if (!dice.Percent(hidden)) return dice.Normal();
-    return dice.Pick<double>({kMinusInfinity, info.dtype == DType::kFloat16 ? -65504 : -2e9});
+    if (info.dtype == DType::kFloat16) return dice.Pick<double>({kMinusInfinity, -65504, -65504});
+    return dice.Pick<double>({kMinusInfinity, -1e12, -0x1.fep127});
   });
 }
 

@@ -54,8 +54,18 @@ class Rules {
   Range queries() const { return queries_; }
   Range keys() const { return keys_; }
 
+  struct Biases {
+    double alibi = 0, mask = 0;
+
+    // A huge mask absorbs the score, as it does in float32.
+    double AddedTo(double score) const {
+      score += alibi;
+      return std::abs(mask) < 0x1p24 ? score + mask : Saturated(score + Saturated(mask));
+    }
+  };
+
   // What is added to the capped score, or nothing if the key is hidden.
-  std::optional<double> Bias(int64_t head, int64_t i, int64_t j) const {
+  std::optional<Biases> Bias(int64_t head, int64_t i, int64_t j) const {
     const AttendOptions& o = c_.options;
     const int64_t ahead = j - (i + offset_);
     if (j >= valid_ || (o.causal && ahead > 0) || (o.window_left >= 0 && ahead < -o.window_left) ||
@@ -64,10 +74,11 @@ class Rules {
         (key_mask_ != nullptr && (*key_mask_)[keys_.begin + j] == 0)) {
       return std::nullopt;
     }
-    double bias = 0;
+    Biases bias;
     if (slopes_ != nullptr) {
-      bias -= (*slopes_)[(slopes_->info.rank() == 2 ? index_ * slopes_->info.shape[1] : 0) + head] *
-              std::abs(static_cast<double>(ahead));
+      bias.alibi -=
+          (*slopes_)[(slopes_->info.rank() == 2 ? index_ * slopes_->info.shape[1] : 0) + head] *
+          std::abs(static_cast<double>(ahead));
     }
     if (dense_ == nullptr) return bias;
     int64_t at = 0;
@@ -76,8 +87,8 @@ class Rules {
       at = at * dense_->info.shape[axis] + indices[axis] % dense_->info.shape[axis];
     const double value = (*dense_)[at];
     if (dense_->info.dtype == DType::kBool) return value != 0 ? std::optional(bias) : std::nullopt;
-    if (value <= (dense_->info.dtype == DType::kFloat16 ? -65504 : -1e9)) return std::nullopt;
-    return bias + value;
+    bias.mask = value;
+    return value != kMinusInfinity ? std::optional(bias) : std::nullopt;
   }
 
  private:
@@ -143,15 +154,15 @@ Oracle::Oracle(const Case& c, int64_t every)
       std::vector<Pair> pairs;
       double top = sinks != nullptr ? (*sinks)[head] : kMinusInfinity;
       for (int64_t j = 0; j < rules.keys().size(); ++j) {
-        const std::optional<double> bias = rules.Bias(head, token - rules.queries().begin, j);
+        const auto bias = rules.Bias(head, token - rules.queries().begin, j);
         if (!bias) continue;
         const int64_t key = (rules.keys().begin + j) * kv_heads + head / (heads / kv_heads);
         double score = 0;
         for (int64_t d = 0; d < dim; ++d) score += scale * q[row * dim + d] * k[key * dim + d];
         const double tanh = cap > 0 ? std::tanh(score / cap) : 0;
         const bool is_kept = dropout.Keeps(dropout.RowKey(n, head, token), rules.keys().begin + j);
-        pairs.push_back({key, (cap > 0 ? cap * tanh : score) + *bias, scale * (1 - tanh * tanh),
-                         is_kept ? 1 / (1 - c.options.dropout) : 0});
+        pairs.push_back({key, bias->AddedTo(cap > 0 ? cap * tanh : score),
+                         scale * (1 - tanh * tanh), is_kept ? 1 / (1 - c.options.dropout) : 0});
         top = std::max(top, pairs.back().score);
       }
       double sum = sinks != nullptr ? std::exp((*sinks)[head] - top) : 0;
@@ -159,6 +170,9 @@ Oracle::Oracle(const Case& c, int64_t every)
       const double lse = lse_[(token / length * heads + head) * length + token % length] =
           top + std::log(sum);
 
+      // A backward pass is given the lse in float32, which is coarse for a row of large biases.
+      const double as_given =
+          is_backward_ && std::abs(lse) < 0x1p24 ? std::exp(lse - Saturated(lse)) : 1;
       double dot = 0, dot_mass = 0;  // Of dout and the given out.
       for (int64_t i = row * value_dim; is_backward_ && i < (row + 1) * value_dim; ++i) {
         dot += dout[i] * given_out[i];
@@ -168,7 +182,7 @@ Oracle::Oracle(const Case& c, int64_t every)
         sink_terms_.Add(row, -std::exp((*sinks)[head] - lse) * dot,
                         std::exp((*sinks)[head] - lse) * dot_mass);
       for (const auto& [key, score, slope, boost] : pairs) {
-        const double weight = std::exp(score - top) / sum, kept = weight * boost;
+        const double weight = as_given * std::exp(score - top) / sum, kept = weight * boost;
         double ds = -weight * dot, ds_mass = weight * dot_mass;
         for (int64_t d = 0; d < value_dim; ++d) {
           const double value = v[key * value_dim + d];

@@ -56,6 +56,8 @@ int64_t ScheduleBuilder::RowBytes(Content content) const {
       return (problem_.head_dim + problem_.value_dim) * SizeOf(problem_.dtype);
     case Content::kMask:
       return problem_.inputs[kMaskInput].row_bytes;
+    case Content::kBiases:
+      return sizeof(RowBias);
     case Content::kOutput:
       return problem_.result_dim() * SizeOf(problem_.result_dtype());
     case Content::kAccumulator:
@@ -142,11 +144,15 @@ void ScheduleBuilder::OutputKeyGradients(BufferId rounded) {
       {kValueGradientOutput, rounded, problem_.inputs[kKeyInput].row_bytes});
 }
 
-State ScheduleBuilder::Begin(const IndexSet& tokens, Range heads) {
-  const State state{AddBuffer(Content::kAccumulator, tokens, heads),
-                    AddBuffer(Content::kLse, tokens, heads)};
-  Add(Reset{state});
-  return state;
+State ScheduleBuilder::Begin(const IndexSet& tokens, Range heads, BufferId mask) {
+  Reset reset{
+      {AddBuffer(Content::kAccumulator, tokens, heads), AddBuffer(Content::kLse, tokens, heads)}};
+  if (problem_.has_biases()) {
+    reset.state.biases = AddBuffer(Content::kBiases, tokens, buffer(mask).heads);
+    reset.mask = mask;
+  }
+  Add(reset);
+  return reset.state;
 }
 
 State ScheduleBuilder::End(State state) {

@@ -40,8 +40,8 @@ class ScheduleBuilder {
   void Output(State result);
   void OutputKeyGradients(BufferId rounded);
 
-  // Adds a state and the step that empties it.
-  State Begin(const IndexSet& tokens, Range heads);
+  // Adds a state and the step that empties it. `mask` is InputMask's for the same rows.
+  State Begin(const IndexSet& tokens, Range heads, BufferId mask = kNoBuffer);
   // Adds the step that finishes a state, and returns the final out and lse.
   State End(State state);
 

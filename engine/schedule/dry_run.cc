@@ -229,6 +229,24 @@ class RankRun {
                                          : Fault("the state is for other queries");
   }
 
+  absl::Status ReadMask(BufferId id, const IndexSet& queries, Range heads) {
+    const std::optional<DenseMask>& mask = problem_.dense_mask;
+    if (!mask) return absl::OkStatus();
+    RETURN_IF_ERROR(Read(id, Content::kMask));
+    return buffer(id).tokens.Contains(mask->TokensOf(queries)) &&
+                   buffer(id).heads.Contains(mask->HeadsOf(heads))
+               ? absl::OkStatus()
+               : Fault("the mask does not cover the queries");
+  }
+
+  absl::Status ReadBiasesOf(State state) {
+    if (!problem_.has_biases()) return absl::OkStatus();
+    RETURN_IF_ERROR(Read(state.biases, Content::kBiases));
+    return buffer(state.biases).tokens == buffer(state.out).tokens
+               ? absl::OkStatus()
+               : Fault("the biases are for other queries");
+  }
+
   absl::Status Do(const Reset& reset) {
     const State state = reset.state;
     if (buffer(state.out).content != Content::kAccumulator ||
@@ -239,6 +257,10 @@ class RankRun {
     facts_[state.out].partner = state.lse;
     Claim(state.lse, Facts::kAccumulating);
     facts_[state.lse].partner = state.out;
+    if (state.biases != kNoBuffer) {
+      Claim(state.biases, Facts::kComplete);
+      RETURN_IF_ERROR(ReadMask(reset.mask, buffer(state.out).tokens, buffer(state.out).heads));
+    }
     return ReadQueriesOf(state, reset.queries);
   }
 
@@ -305,13 +327,8 @@ class RankRun {
       return Fault("the state is for other queries");
     const IndexSet& queries = buffer(attend.queries).tokens;
     const Range heads = HeadsOf(problem_, schedule_, attend);
-    if (const auto& mask = problem_.dense_mask) {
-      RETURN_IF_ERROR(Read(attend.mask, Content::kMask));
-      if (!buffer(attend.mask).tokens.Contains(mask->TokensOf(queries)) ||
-          !buffer(attend.mask).heads.Contains(mask->HeadsOf(heads))) {
-        return Fault("the mask does not cover the queries");
-      }
-    }
+    RETURN_IF_ERROR(ReadMask(attend.mask, queries, heads));
+    RETURN_IF_ERROR(ReadBiasesOf(attend.state));
     // Every query of the state meets every key here, so the pairs are right if the keys are.
     facts_[attend.state.out].cover.Add(
         Intersect(buffer(attend.key_values).tokens, VisibleKeys(problem_, queries)), heads);
@@ -374,6 +391,7 @@ class RankRun {
     RETURN_IF_ERROR(CheckOpen(finish.state));
     if (!SameShape(finish.out, finish.state.out)) return Fault("the output is for other queries");
     RETURN_IF_ERROR(ReadQueriesOf(finish.state, finish.queries));
+    RETURN_IF_ERROR(ReadBiasesOf(finish.state));
     const Buffer& state = buffer(finish.state.out);
     const Facts facts = std::exchange(facts_[finish.state.out], {});
     if (facts.merges != (problem_.kind == Problem::Kind::kMerge ? 1 : 0)) {

@@ -23,41 +23,42 @@ void ForEachAccess(const Schedule& schedule, const Operation& operation,
     }
   };
   constexpr bool kReads = false, kWrites = true;
-  std::visit(absl::Overload{[&](const Reset& reset) {
-                              whole(kReads, {reset.queries});
-                              whole(kWrites, {reset.state.out, reset.state.lse});
-                            },
-                            [&](const Copy& copy) {
-                              for (const Copy::Move& move : copy.moves) {
-                                whole(kReads, {move.from});
-                                whole(kWrites, {move.to});
-                              }
-                            },
-                            [&](const Exchange& exchange) {
-                              for (const auto& send : exchange.sends)
-                                visit({send.buffer, send.offsets, kReads});
-                              for (const auto& receive : exchange.receives)
-                                visit({receive.buffer, receive.offsets, kWrites});
-                            },
-                            [&](const Attend& attend) {
-                              whole(kReads, {attend.queries, attend.key_values, attend.mask});
-                              whole(kWrites,
-                                    {attend.state.out, attend.state.lse, attend.gradients});
-                            },
-                            [&](const Merge& merge) {
-                              for (const State& partial : merge.partials)
-                                whole(kReads, {partial.out, partial.lse});
-                              whole(kWrites, {merge.state.out, merge.state.lse});
-                            },
-                            [&](const Finish& finish) {
-                              whole(kReads, {finish.state.out, finish.queries});
-                              whole(kWrites, {finish.state.lse, finish.out});
-                            },
-                            [&](const Sum& sum) {
-                              for (const BufferId term : sum.terms) whole(kReads, {term});
-                              whole(kWrites, {sum.to});
-                            }},
-             operation);
+  std::visit(
+      absl::Overload{[&](const Reset& reset) {
+                       whole(kReads, {reset.mask, reset.queries});
+                       whole(kWrites, {reset.state.out, reset.state.lse, reset.state.biases});
+                     },
+                     [&](const Copy& copy) {
+                       for (const Copy::Move& move : copy.moves) {
+                         whole(kReads, {move.from});
+                         whole(kWrites, {move.to});
+                       }
+                     },
+                     [&](const Exchange& exchange) {
+                       for (const auto& send : exchange.sends)
+                         visit({send.buffer, send.offsets, kReads});
+                       for (const auto& receive : exchange.receives)
+                         visit({receive.buffer, receive.offsets, kWrites});
+                     },
+                     [&](const Attend& attend) {
+                       whole(kReads,
+                             {attend.queries, attend.key_values, attend.mask, attend.state.biases});
+                       whole(kWrites, {attend.state.out, attend.state.lse, attend.gradients});
+                     },
+                     [&](const Merge& merge) {
+                       for (const State& partial : merge.partials)
+                         whole(kReads, {partial.out, partial.lse});
+                       whole(kWrites, {merge.state.out, merge.state.lse});
+                     },
+                     [&](const Finish& finish) {
+                       whole(kReads, {finish.state.out, finish.state.biases, finish.queries});
+                       whole(kWrites, {finish.state.lse, finish.out});
+                     },
+                     [&](const Sum& sum) {
+                       for (const BufferId term : sum.terms) whole(kReads, {term});
+                       whole(kWrites, {sum.to});
+                     }},
+      operation);
 }
 
 Footprint Footprint::Of(const Schedule& schedule, const Operation& operation) {

@@ -19,6 +19,7 @@ enum class Content : uint8_t {
   kQueries,      // In a backward pass, with the rest of a QueryRow.
   kKeyValues,    // The key, then the value, so that they travel as one message.
   kMask,         // A row of the dense mask. Tokens and heads are the mask's own.
+  kBiases,       // A RowBias. Its heads are the mask's own.
   kAccumulator,  // The output so far, in float32. It means nothing while its lse is -inf.
   kLse,          // One float32.
   kOutput,
@@ -57,16 +58,18 @@ inline constexpr int64_t kBufferAlignment = 256;
 using BufferId = int;  // An index into Schedule::buffers.
 inline constexpr BufferId kNoBuffer = -1;
 
-// Attention so far for some queries. The two buffers have the same tokens and heads.
+// Attention so far for some queries. `out` and `lse` have the same tokens and heads.
 struct State {
   BufferId out = kNoBuffer;
   BufferId lse = kNoBuffer;
+  BufferId biases = kNoBuffer;  // With a floating mask. The lse is relative to their offsets.
 };
 
-// Makes a state empty. In a backward pass, a state's `out` gathers dq and starts at zero, and its
-// `lse` holds dot(dout, out), from `queries`.
+// Makes a state empty, and finds its biases, if it has any, in `mask`. In a backward pass, a
+// state's `out` gathers dq and starts at zero, and its `lse` holds dot(dout, out), from `queries`.
 struct Reset {
   State state;
+  BufferId mask = kNoBuffer;
   BufferId queries = kNoBuffer;
 };
 
@@ -107,7 +110,7 @@ struct Merge {
   State state;
 };
 
-// Adds the sinks, rounds the state's output into `out`, and leaves its lse in the client's base.
+// Adds the sinks, rounds the state's output into `out`, and leaves its lse as the client wants it.
 // In a backward pass it rounds dq, and if there are sinks turns each dot(dout, out) into that row's
 // term of dsinks, which is -exp(sink - lse) times as much.
 struct Finish {

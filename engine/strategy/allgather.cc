@@ -18,7 +18,7 @@ Schedule PlanRank(const Problem& problem, const std::vector<Hand>& hands,
                            ? builder.Resident(hand.keys)
                            : builder.InputKeyValues(hand.keys, problem.KvHeadsOf(heads));
   const BufferId mask = builder.InputMask(hand.queries, heads);
-  const State state = builder.Begin(hand.queries, heads);
+  const State state = builder.Begin(hand.queries, heads, mask);
 
   // The messages are the same for every KV head, but for their buffers.
   std::vector<std::pair<int, Range>> wanted_by_peers;

@@ -114,7 +114,10 @@ class RankClock {
   }
 
   static double Seconds(const Exchange&) { return 0; }
-  double Seconds(const Reset& reset) const { return Streaming(buffer(reset.state.lse).bytes()); }
+  double Seconds(const Reset& reset) const {
+    return Streaming(buffer(reset.state.lse).bytes() +
+                     (reset.mask == kNoBuffer ? 0 : buffer(reset.mask).bytes() / 2));
+  }
   double Seconds(const Finish& finish) const { return Streaming(buffer(finish.out).bytes()); }
 
   double Seconds(const Merge& merge) const {

@@ -49,7 +49,7 @@ Planner SplitByHeads(const Problem& problem, int world) {
       const BufferId queries = builder.InputQueries(hand.queries, heads);
       const BufferId keys = builder.InputKeyValues(hand.keys, problem.KvHeadsOf(heads));
       const BufferId mask = builder.InputMask(hand.queries, heads);
-      const State state = builder.Begin(hand.queries, heads);
+      const State state = builder.Begin(hand.queries, heads, mask);
       builder.Add(Attend{queries, keys, mask, state});
       builder.Output(builder.End(state));
     }

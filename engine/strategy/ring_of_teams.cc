@@ -41,7 +41,7 @@ class RankPlanner {
       builder_.NextRound();
     }
 
-    const State state = builder_.Begin(hand.queries, HeadsOf(member_));
+    const State state = builder_.Begin(hand.queries, HeadsOf(member_), mask);
     GoRound(queries, keys, mask, state);
     State result = builder_.End(state);
 

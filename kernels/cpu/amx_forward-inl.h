@@ -141,7 +141,7 @@ class AmxForward : OnlineSoftmax<AmxKernel> {
     const auto is_done = [&](int v) HWY_ATTR {
       return hn::Mask<Floats>{static_cast<__mmask16>(done >> (v * kLanes))};
     };
-    const bool hides = FinishScores(panel, keys);
+    const bool marks = FinishScores(panel, keys) && non_finite_.any();
     Tops<kVectors> tops = FindTops<kVectors>(panel, keys.size());
     Vector totals[kVectors];
     for (int v = 0; v < kVectors; ++v) {
@@ -150,7 +150,8 @@ class AmxForward : OnlineSoftmax<AmxKernel> {
       totals[v] = hn::Load(kFloats, Total(panel) + v * kLanes);
     }
     HWY_ALIGN float decay[kWidth];
-    Weigh<kVectors>(panel, keys, tops, decay);
+    const auto weigh = [&]() HWY_ATTR { Weigh<kVectors>(panel, keys, tops, decay); };
+    marks ? MarkHidden(panel, keys, weigh) : weigh();
     for (int v = 0; v < kVectors; ++v)
       hn::BlendedStore(totals[v], is_done(v), kFloats, Total(panel) + v * kLanes);
     LoadWeights(panel, keys.size(), scores_, weights_);
@@ -161,11 +162,11 @@ class AmxForward : OnlineSoftmax<AmxKernel> {
       for (; out < end; out += kWidth)
         hn::Store(hn::Mul(hn::Load(kFloats, out), factor), kFloats, out);
     }
-    if (non_finite_.any()) AddNonFinite(panel, keys, hides);
+    if (non_finite_.any()) AddNonFinite(panel, keys);
   }
 
-  // Adds what LoadBlock left out. If `hides`, a weight of 0 hides its value.
-  HWY_NOINLINE void AddNonFinite(const Panel& panel, Range keys, bool hides) const {
+  // Adds what LoadBlock left out. A weight of -0 hides its value.
+  HWY_NOINLINE void AddNonFinite(const Panel& panel, Range keys) const {
     for (int64_t key = keys.begin; key < keys.end; ++key) {
       if (!non_finite_[key - block_keys_.begin] || IsHidden(key)) continue;
       const float* weights = scores_ + (key - keys.begin) * panel.width;
@@ -173,7 +174,7 @@ class AmxForward : OnlineSoftmax<AmxKernel> {
         const float value = hn::GetLane(ElementsAt<T>(ValueAt(key), d + 1, d));
         if (std::isfinite(value)) continue;
         for (int64_t lane = 0; lane < panel.width; ++lane) {
-          if (!hides || weights[lane] != 0)
+          if (!std::signbit(weights[lane]))
             Out(panel)[d * panel.width + lane] += weights[lane] * value;
         }
       }

@@ -90,12 +90,17 @@ class VectorForward : OnlineSoftmax<VectorKernel> {
       tops = FindTops<kVectors>(panel, keys.size());
 
     HWY_ALIGN float decay[kVectors * kLanes];
-    Weigh<kVectors>(panel, keys, tops, decay, QueriesAfter(panel));
+    const auto weigh = [&]() HWY_ATTR {
+      Weigh<kVectors>(panel, keys, tops, decay, QueriesAfter(panel));
+    };
     // A hidden key has weight 0, but 0 times NaN is NaN.
-    const auto accumulate = hides && !ValuesAreFinite()
-                                ? &VectorForward::Accumulate<kVectors, Product::kSkipZeros>
-                                : &VectorForward::Accumulate<kVectors, Product::kPlain>;
-    (this->*accumulate)(scores_, keys, tile_.value_dim, decay, Out(panel));
+    if (hides && !ValuesAreFinite()) {
+      MarkHidden(panel, keys, weigh);
+      Accumulate<kVectors, Product::kSkipHidden>(scores_, keys, tile_.value_dim, decay, Out(panel));
+    } else {
+      weigh();
+      Accumulate<kVectors, Product::kPlain>(scores_, keys, tile_.value_dim, decay, Out(panel));
+    }
   }
 
   std::optional<bool> values_are_finite_;  // Of the block. Found when first needed.

@@ -16,6 +16,7 @@
 #include "kernels/cpu/gradients.h"
 #include "kernels/cpu/host_memory.h"
 #include "kernels/cpu/merge.h"
+#include "kernels/cpu/survey.h"
 #include "kernels/cpu/tiling.h"
 
 namespace ringfold::cpu {
@@ -61,6 +62,7 @@ class CpuWorkspace final : public Workspace {
 
   void Launch(const Reset& reset) override {
     Queue([this, &reset] {
+      if (reset.state.biases != kNoBuffer) Survey(reset);
       if (problem_.is_backward()) return BeginGradients(reset);
       const StateRows rows = RowsOf(reset.state, {0, buffer(reset.state.lse).tokens.size()});
       std::fill_n(rows.lse, rows.count, kMinusInfinity);
@@ -99,7 +101,12 @@ class CpuWorkspace final : public Workspace {
       if (!problem_.sinks.empty())
         options.sinks = std::span(problem_.sinks).subspan(out.heads.begin, out.heads.size());
       ForEachChunk(out.tokens.size(), out.token_bytes(), [&](Range offsets) {
-        FinishRows(RowsOf(finish.state, offsets), options, data() + out.BytesOf(offsets).begin);
+        FinishOptions own = options;
+        if (const BufferId id = finish.state.biases; id != kNoBuffer) {
+          own.biases = reinterpret_cast<RowBias*>(data() + buffer(id).BytesOf(offsets).begin);
+          own.rows_per_bias = out.heads.size() / buffer(id).heads.size();
+        }
+        FinishRows(RowsOf(finish.state, offsets), own, data() + out.BytesOf(offsets).begin);
       });
     });
   }
@@ -134,6 +141,13 @@ class CpuWorkspace final : public Workspace {
     return {reinterpret_cast<float*>(data() + buffer(state.out).BytesOf(offsets).begin),
             reinterpret_cast<float*>(data() + buffer(state.lse).BytesOf(offsets).begin),
             offsets.size() * buffer(state.out).heads.size(), problem_.result_dim()};
+  }
+
+  void Survey(const Reset& reset) {
+    const Buffer& biases = buffer(reset.state.biases);
+    const bool is_full = problem_.dense_mask && problem_.dense_mask->is_full();
+    ForEachChunk(biases.tokens.size(), (is_full ? buffer(reset.mask) : biases).token_bytes(),
+                 [&](Range offsets) { SurveyBiases(at_, reset, biases.tokens.Slice(offsets)); });
   }
 
   void Move(Copy::Move move) {

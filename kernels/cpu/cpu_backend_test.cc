@@ -12,6 +12,7 @@
 #include "kernels/cpu/amx.h"
 #include "kernels/cpu/attention.h"
 #include "kernels/cpu/merge.h"
+#include "tests/support/biases.h"
 #include "tests/support/local_group.h"
 #include "tests/support/local_transport.h"
 
@@ -243,6 +244,29 @@ TEST_P(KernelTest, NanInAMaskMakesItsRowNan) {
         ASSERT_EQ(std::isnan(got.out[row * 64]), row == 1 || row == 2) << c.ToString();
         ASSERT_EQ(std::isnan(got.lse[row]), row == 1 || row == 2) << c.ToString();
       }
+    }
+  }
+}
+
+TEST_P(KernelTest, NoBiasMakesAResultDependOnThePlan) {
+  test::LocalGroup group(test::MakeLocalTransports(4), [](int) { return CreateBackend(1); });
+  int turn = 0;
+  for (const Strategy strategy : test::AllStrategies(4)) {
+    const DType dtype = kTypes[turn++ % 3];
+    EXPECT_EQ(test::CheckHugeBiases(group, strategy, dtype), "") << strategy.Label();
+    EXPECT_EQ(test::CheckWhatABiasHides(group, strategy, dtype), "") << strategy.Label();
+  }
+}
+
+TEST_P(KernelTest, ARowMaskedWhollyByAHugeBiasIsTheMeanOfItsValues) {
+  for (const double bias : {-1e9, -0x1.fffffep127}) {
+    Case c = MakeCase({.queries = 5000, .head_dim = 1}, kCausal);
+    c.Add(c.tensors["v"].info, [](int64_t key) { return key; });
+    c.Add({"attn_mask", DType::kFloat32, {1, 1, 1, 5000}}, [&](int64_t) { return bias; });
+    const reference::Outputs got = Attend(c, 3);
+    for (int row = 0; row < 5000; ++row) {
+      ASSERT_NEAR(got.out[row], row / 2.0, 1e-5 * row) << bias;
+      ASSERT_EQ(got.lse[row], bias);
     }
   }
 }

@@ -63,7 +63,7 @@ class Derivatives : protected Kernel {
       float lse = 0;
       std::memcpy(&lse, this->QueryRowAt(token, head) + tile_.query_row.lse, sizeof(lse));
       if (std::isinf(lse)) return;
-      Lse(panel)[lane] = plain(lse * tile_.lse_unit);
+      Lse(panel)[lane] = plain(tile_.mask.BiasOf(token, head).Relative(lse, tile_.lse_unit));
       Dot(panel)[lane] = plain(tile_.lse[token * tile_.state_heads + head]);
     });
   }

@@ -86,12 +86,14 @@ void FinishRows(const StateRows& state, const FinishOptions& options, std::byte*
         lse = sink;
         hwy::ZeroBytes(to, state.dim * sizeof(T));
       } else {
-        double share = 1;  // Of the row's weight, for its keys.
+        const double offset =
+            options.biases == nullptr ? 0 : options.biases[row / options.rows_per_bias].offset();
+        const double lead = lse - (sink - offset);  // Of the keys over the sink.
+        double share = 1;                           // Of the row's weight, for its keys.
+        lse += offset;
         if (sink != kMinusInfinity) {
-          const double with_sink =
-              std::max(lse, sink) + std::log1p(std::exp(-std::abs(lse - sink)));
-          share = std::exp(lse - with_sink);
-          lse = with_sink;
+          share = 1 / (1 + std::exp(-lead));
+          lse = std::max(lse, sink) + std::log1p(std::exp(-std::abs(lead)));
         }
         const Vector factor = hn::Set(kFloats, static_cast<float>(share));
         const float* from = state.out + row * state.dim;
@@ -99,7 +101,7 @@ void FinishRows(const StateRows& state, const FinishOptions& options, std::byte*
           StoreFloats(hn::Mul(LoadFloats(from + d, n), factor), to + d, n);
         });
       }
-      state.lse[row] = static_cast<float>(options.lse_base2 ? lse * std::numbers::log2e : lse);
+      state.lse[row] = Saturated(options.lse_base2 ? lse * std::numbers::log2e : lse);
     }
   });
 }

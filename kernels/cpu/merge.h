@@ -9,6 +9,7 @@
 
 #include "engine/base/index_set.h"
 #include "engine/base/tensor.h"
+#include "engine/problem/bias.h"
 
 namespace ringfold::cpu {
 
@@ -35,10 +36,12 @@ void MergeRows(const StateRows& state, std::span<const PartialRows> partials);
 struct FinishOptions {
   DType out_dtype = DType::kFloat32;
   bool lse_base2 = false;
-  std::span<const float> sinks;  // Row i has sinks[i % size], if there are any.
+  std::span<const float> sinks;     // Row i has sinks[i % size], if there are any.
+  const RowBias* biases = nullptr;  // Row i has biases[i / rows_per_bias], if there are any.
+  int64_t rows_per_bias = 1;
 };
 
-// Adds the sinks, writes the rounded output, with zeros for empty rows, and rebases the lse.
+// Adds the sinks, writes the rounded output, with zeros for empty rows, and finishes the lse.
 void FinishRows(const StateRows& state, const FinishOptions& options, std::byte* out);
 
 }  // namespace ringfold::cpu

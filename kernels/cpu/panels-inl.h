@@ -33,6 +33,7 @@
 #include "engine/base/util.h"
 #include "hwy/aligned_allocator.h"
 #include "hwy/highway.h"
+#include "kernels/cpu/mask-inl.h"
 #include "kernels/cpu/tile.h"
 #include "kernels/cpu/vector_ops-inl.h"
 
@@ -76,37 +77,6 @@ HWY_INLINE Vector OnlyFinite(Vector x, OnAny on_any) {
   return hn::IfThenElseZero(is_finite, x);
 }
 
-// Turns `count` elements of a dense mask into addends, with -inf for hidden keys.
-template <typename T>
-void DecodeMask(const std::byte* from, int64_t stride, int64_t count, float* to) {
-  for (int64_t j = 0; j < count; ++j) {
-    T element;
-    std::memcpy(&element, from + j * stride, sizeof(T));
-    if constexpr (std::is_same_v<T, uint8_t>) {
-      to[j] = element != 0 ? 0 : kMinusInfinity;
-    } else {
-      const double hidden = std::max(-1e9, hwy::ConvertScalarTo<double>(hwy::LowestValue<T>()));
-      const auto value = hwy::ConvertScalarTo<double>(element);
-      to[j] = value <= hidden ? kMinusInfinity : static_cast<float>(value);
-    }
-  }
-}
-
-inline auto MaskDecoder(DType dtype) {
-  switch (dtype) {
-    case DType::kFloat32:
-      return DecodeMask<float>;
-    case DType::kFloat16:
-      return DecodeMask<hwy::float16_t>;
-    case DType::kBFloat16:
-      return DecodeMask<hwy::bfloat16_t>;
-    case DType::kFloat64:
-      return DecodeMask<double>;
-    default:
-      return DecodeMask<uint8_t>;
-  }
-}
-
 // Each array's last axis has `width` lanes.
 struct Panel {
   Range rows;
@@ -114,7 +84,7 @@ struct Panel {
   int64_t width;
   float* memory;
 
-  enum Line : uint8_t { kToken, kSlope, kDrawLow, kDrawHigh, kOwnLines };
+  enum Line : uint8_t { kToken, kSlope, kLateOffset, kDrawLow, kDrawHigh, kOwnLines };
   float* line(int64_t index) const { return memory + index * width; }
 };
 
@@ -178,6 +148,7 @@ class PanelKernel {
     ForEachRow(panel, [&](int64_t lane, int64_t token, int64_t head) {
       panel.line(Panel::kToken)[lane] = static_cast<float>(token);
       if (tile_.slopes != nullptr) panel.line(Panel::kSlope)[lane] = tile_.slopes[head];
+      panel.line(Panel::kLateOffset)[lane] = tile_.mask.BiasOf(token, head).late();
       if (!tile_.dropout.is_on()) return;
       const uint64_t key =
           tile_.dropout.RowKey(tile_.sequence, tile_.first_head + head, tile_.first_query + token);
@@ -287,6 +258,18 @@ class PanelKernel {
     return on_edge || has_mask || hidden_keys_.any();
   }
 
+  // Calls weigh(), which turns the scores into weights, and then makes each hidden key's -0. That
+  // tells it from a visible key whose weight has underflowed, and whose NaN must reach the row.
+  template <typename Weigh>
+  void MarkHidden(const Panel& panel, Range keys, Weigh weigh) {
+    const int64_t count = keys.size() * panel.width;
+    std::copy_n(scores_, count, addends_);
+    weigh();
+    for (int64_t i = 0; i < count; ++i) {
+      if (addends_[i] == kMinusInfinity) scores_[i] = -0.0f;
+    }
+  }
+
   // Dropout::Keeps for a vector of rows, as a factor: the boost, or 0.
   HWY_INLINE Vector Draw(const Panel& panel, int64_t key, int64_t lane) const {
     const hn::RebindToUnsigned<Floats> words;
@@ -355,28 +338,39 @@ class PanelKernel {
   // Fills addends_ as [key][row]. Returns false if the dense mask hides every pair.
   bool LoadAddends(const Panel& panel, Range keys) {
     const Tile::Mask& mask = tile_.mask;
-    const auto decode = MaskDecoder(mask.dtype);
-    std::fill_n(staging_, panel.width * room_.block_keys, kMinusInfinity);
-    ForEachRow(panel, [&](int64_t lane, int64_t token, int64_t head) {
-      decode(mask.data + token * mask.token_stride + head * mask.head_stride +
-                 keys.begin * mask.key_stride,
-             mask.key_stride, keys.size(), staging_ + lane * room_.block_keys);
+    const Vector hidden = hn::Set(kFloats, kMinusInfinity);
+    auto is_seen = hn::MaskFalse(kFloats);
+    ForEachRow(panel, [&](int64_t lane, int64_t token, int64_t head) HWY_ATTR {
+      const RowBias row = mask.BiasOf(token, head);
+      const Vector floor = hn::Set(kFloats, row.Floor(mask.dtype == DType::kFloat16)),
+                   early = hn::Set(kFloats, row.early());
+      float* to = staging_ + lane * room_.block_keys;
+      const int64_t count = mask.key_stride != 0 ? keys.size() : 1;
+      ReadBiases(mask.dtype,
+                 mask.data + token * mask.token_stride + head * mask.head_stride +
+                     keys.begin * mask.key_stride,
+                 count, [&](int64_t j, Vector bias) HWY_ATTR {
+                   const auto stays =
+                       hn::AndNot(hn::Le(bias, floor), hn::FirstN(kFloats, count - j));
+                   is_seen = hn::Or(is_seen, stays);
+                   hn::Store(hn::IfThenElse(stays, hn::Sub(bias, early), hidden), kFloats, to + j);
+                 });
+      std::fill(to + count, to + keys.size(), to[0]);
     });
+    if (hn::AllFalse(kFloats, is_seen)) return false;
+    std::fill(staging_ + panel.rows.size() * room_.block_keys,
+              staging_ + panel.width * room_.block_keys, kMinusInfinity);
     Transpose(staging_, room_.block_keys, panel.width, RoundUp(keys.size(), 4), addends_,
               panel.width);
-    for (int64_t i = 0; i < keys.size() * panel.width; i += kLanes) {
-      if (!hn::AllTrue(kFloats,
-                       hn::Eq(hn::Load(kFloats, addends_ + i), hn::Set(kFloats, kMinusInfinity))))
-        return true;
-    }
-    return false;
+    return true;
   }
 
   void ApplyAddends(const Panel& panel, Range keys) {
     ChangeScores(panel, keys, [&](Vector s, int64_t key, int64_t lane) HWY_ATTR {
       const Vector addend = hn::Load(kFloats, addends_ + (key - keys.begin) * panel.width + lane);
-      return hn::IfThenElse(hn::Eq(addend, hn::Set(kFloats, kMinusInfinity)), addend,
-                            hn::Add(s, addend));
+      return hn::IfThenElse(
+          hn::Eq(addend, hn::Set(kFloats, kMinusInfinity)), addend,
+          hn::Sub(hn::Add(s, addend), hn::Load(kFloats, panel.line(Panel::kLateOffset) + lane)));
     });
   }
 

@@ -31,8 +31,8 @@ inline constexpr int kColumns = HWY_REGISTERS >= 32 || HWY_TARGET == HWY_SSE2 ? 
 
 enum class Product : uint8_t {
   kPlain,
-  kSkipZeros,  // A zero in the panel hides its scalar, even if that is NaN or infinite.
-  kPairs,      // Each float is two bfloat16.
+  kSkipHidden,  // A -0 in the panel hides its scalar, even if that is NaN or infinite.
+  kPairs,       // Each float is two bfloat16.
 };
 
 // In floats. The micro-kernel reads panel[i * panel_step] and scalars[i * step + c * column_step],
@@ -45,8 +45,8 @@ template <Product kProduct>
 HWY_INLINE Vector MultiplyAdd(Vector row, Vector scalar, Vector sum) {
   if constexpr (kProduct == Product::kPairs) {
     return MulAddPairs(row, scalar, sum);
-  } else if constexpr (kProduct == Product::kSkipZeros) {
-    return hn::MulAdd(row, hn::IfThenZeroElse(hn::Eq(row, hn::Zero(kFloats)), scalar), sum);
+  } else if constexpr (kProduct == Product::kSkipHidden) {
+    return hn::MulAdd(row, hn::IfThenZeroElse(hn::IsNegative(row), scalar), sum);
   } else {
     return hn::MulAdd(row, scalar, sum);
   }

@@ -44,6 +44,13 @@ struct Tile {
     DType dtype = DType::kBool;
     const std::byte* data = nullptr;
     int64_t token_stride = 0, head_stride = 0, key_stride = 0;  // 0 broadcasts.
+    const RowBias* biases = nullptr;  // If it is floating, `bias_heads` to a token.
+    int64_t bias_heads = 0;
+
+    RowBias BiasOf(int64_t token, int64_t head) const {
+      return biases == nullptr ? RowBias()
+                               : biases[token * bias_heads + (head_stride != 0 ? head : 0)];
+    }
   } mask;
 };
 

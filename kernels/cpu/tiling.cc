@@ -253,6 +253,10 @@ Tile Tiling::TileOf(const Block& patch, int64_t kv_head) const {
                  .token_stride = mask->queries > 1 ? held.token_bytes() : 0,
                  .head_stride = mask->heads > 1 ? held.row_bytes : 0,
                  .key_stride = mask->keys > 1 ? size : 0};
+    if (const BufferId id = attend_.state.biases; id != kNoBuffer) {
+      tile.mask.biases = reinterpret_cast<RowBias*>(at_.Row(id, query, mask->HeadsOf(heads).begin));
+      tile.mask.bias_heads = at_.buffer(id).heads.size();
+    }
   }
   return tile;
 }

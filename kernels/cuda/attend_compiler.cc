@@ -24,19 +24,14 @@ IndexSet QueriesWithOneBlock(std::span<const Block> blocks) {
 }
 
 Operands<Strides> StridesOf(const CompileContext& c, const Attend& attend, BufferId result) {
-  const auto of = [&](BufferId id) {
-    return id == kNoBuffer ? Strides()
-                           : Strides{c.buffer(id).token_bytes(), c.buffer(id).row_bytes};
-  };
-  Strides mask = of(attend.mask);
-  if (const auto& dense = c.problem.dense_mask)
-    mask = {dense->queries > 1 ? mask.token : 0, dense->heads > 1 ? mask.head : 0};
+  const auto of = [&](BufferId id) { return c.StridesOf(id); };
   const Strides queries = of(attend.queries), keys = of(attend.key_values),
                 gradients = of(attend.gradients);
   return {.q = queries,
           .k = keys,
           .v = keys,
-          .mask = mask,
+          .mask = c.MaskStridesOf(attend.mask),
+          .biases = c.MaskStridesOf(attend.state.biases),
           .dout = queries,
           .out = queries,
           .lse = queries,
@@ -58,8 +53,10 @@ Operands<Address> RowsOf(const CompileContext& c, const Attend& attend, BufferId
   at.v = at.k + problem.head_dim * SizeOf(problem.dtype);
   if (result != kNoBuffer) at.result = c.Row(result, query, head);
   if (const auto& mask = problem.dense_mask) {
-    at.mask = c.Row(attend.mask, mask->TokenOf(query), mask->HeadsOf({head, head + 1}).begin) +
+    const int64_t mask_head = mask->HeadsOf({head, head + 1}).begin;
+    at.mask = c.Row(attend.mask, mask->TokenOf(query), mask_head) +
               mask->ColumnOf(key) * SizeOf(mask->dtype);
+    if (problem.has_biases()) at.biases = c.Row(attend.state.biases, query, mask_head);
   }
   if (problem.is_backward()) {
     const QueryRow row = problem.query_row();

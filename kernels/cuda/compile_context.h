@@ -31,6 +31,17 @@ struct CompileContext {
   Address Start(BufferId id) const {
     return reinterpret_cast<Address>(addresses.workspace()) + buffer(id).offset;
   }
+  Strides StridesOf(BufferId id) const {
+    return id == kNoBuffer ? Strides() : Strides{buffer(id).token_bytes(), buffer(id).row_bytes};
+  }
+  // Of the dense mask or of its biases, with 0 for an axis that is broadcast.
+  Strides MaskStridesOf(BufferId id) const {
+    if (id == kNoBuffer || !problem.dense_mask) return {};
+    const bool has_tokens =
+        problem.dense_mask->queries > 1 || buffer(id).content == Content::kBiases;
+    return {has_tokens ? StridesOf(id).token : 0,
+            problem.dense_mask->heads > 1 ? StridesOf(id).head : 0};
+  }
   int64_t RowsOf(BufferId id) const { return buffer(id).tokens.size() * buffer(id).heads.size(); }
   Address SinksFrom(int64_t head) const { return sinks == 0 ? 0 : sinks + head * sizeof(float); }
 
@@ -38,7 +49,7 @@ struct CompileContext {
   bool FinishOnlyRounds() const {
     return !problem.is_backward() && problem.dtype != DType::kFloat32 &&
            problem.out_dtype == problem.dtype && problem.value_dim % 8 == 0 &&
-           problem.sinks.empty() && !problem.lse_base2;
+           problem.sinks.empty() && !problem.lse_base2 && !problem.has_biases();
   }
 
   RowLayout query_row() const {

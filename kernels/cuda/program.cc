@@ -42,12 +42,50 @@ std::vector<Batch> CompileStep(CompileContext& c, const Attend& attend) {
   return CompileAttend(c, attend);
 }
 
+SurveyParams Survey(const CompileContext& c, const Reset& reset, const DenseMask& mask) {
+  constexpr int64_t kMostInGroup = 256;  // A warp takes them one by one.
+  const Buffer& biases = c.buffer(reset.state.biases);
+  std::vector<SurveyRun> runs;
+  int64_t groups = 0;
+  ForEachBlock(c.problem, biases.tokens, [&](const Block& block) {
+    const auto [lowest, highest] = block.band;
+    const int64_t query = block.queries.begin, key = block.keys.begin;
+    runs.push_back(
+        {.first_group = groups,
+         .mask = c.Row(reset.mask, mask.TokenOf(query), biases.heads.begin) +
+                 mask.ColumnOf(key) * SizeOf(mask.dtype),
+         .biases = c.Row(reset.state.biases, query, biases.heads.begin),
+         .first_key = key,
+         .queries = block.queries.size(),
+         .keys = block.keys.size(),
+         .lowest = lowest + query - key,
+         .highest = highest + query - key,
+         .group_size = mask.is_full() ? 1 : std::min(kMostInGroup, highest - lowest + 1)});
+    groups += CeilDiv(block.queries.size(), runs.back().group_size);
+  });
+  return {.runs = c.table.Add(runs),
+          .key_mask = c.key_mask,
+          .run_count = Small(std::ssize(runs)),
+          .heads = Small(biases.heads.size()),
+          .rows = groups * biases.heads.size(),
+          .mask_dtype = static_cast<Element>(mask.dtype),
+          .mask = c.MaskStridesOf(reset.mask),
+          .biases = c.MaskStridesOf(reset.state.biases),
+          .mask_key_stride = mask.keys > 1 ? SizeOf(mask.dtype) : 0};
+}
+
 std::vector<Batch> CompileStep(const CompileContext& c, const Reset& reset) {
-  if (c.problem.is_backward())
-    return OverRows(kBeginGradientsKernel, GradientRows(c, reset.state, reset.queries));
   const int64_t rows = c.RowsOf(reset.state.lse);
   if (rows == 0) return {};
-  return {{{ClearLaunch{c.Start(reset.state.lse), rows}}}};
+  std::vector<Batch> batches =
+      c.problem.is_backward()
+          ? OverRows(kBeginGradientsKernel, GradientRows(c, reset.state, reset.queries))
+          : std::vector<Batch>{{{ClearLaunch{c.Start(reset.state.lse), rows}}}};
+  if (const auto& mask = c.problem.dense_mask; mask && reset.state.biases != kNoBuffer) {
+    for (Batch& survey : OverRows(kSurveyKernel, Survey(c, reset, *mask)))
+      batches[0].launches.push_back(std::move(survey.launches[0]));
+  }
+  return batches;
 }
 
 std::vector<Batch> CompileStep(const CompileContext& c, const Copy& copy) {
@@ -90,14 +128,11 @@ std::vector<Batch> CompileStep(const CompileContext& c, const Merge& merge) {
 // A Finish that only rounds, in whole chunks of 8 elements.
 std::vector<Batch> RoundRest(const CompileContext& c, const Finish& finish) {
   const Buffer& out = c.buffer(finish.out);
-  const auto strides = [&](BufferId id) {
-    return Strides{c.buffer(id).token_bytes(), c.buffer(id).row_bytes};
-  };
   RunLaunch rounding(kRoundKernel, {.heads = Small(out.heads.size()),
                                     .dim = Small(c.problem.value_dim),
-                                    .from = strides(finish.state.out),
-                                    .from_lse = strides(finish.state.lse),
-                                    .to = strides(finish.out),
+                                    .from = c.StridesOf(finish.state.out),
+                                    .from_lse = c.StridesOf(finish.state.lse),
+                                    .to = c.StridesOf(finish.out),
                                     .dtype = static_cast<Element>(c.problem.out_dtype)});
   const IndexSet rest = Subtract(out.tokens, c.finished);
   for (const Range run : rest.runs()) {
@@ -124,6 +159,10 @@ std::vector<Batch> CompileStep(const CompileContext& c, const Finish& finish) {
   params.result = c.Start(finish.out);
   params.result_dtype = static_cast<Element>(c.problem.out_dtype);
   params.sinks = c.SinksFrom(out.heads.begin);
+  if (const BufferId biases = finish.state.biases; biases != kNoBuffer) {
+    params.biases = c.Start(biases);
+    params.rows_per_bias = Small(out.heads.size() / c.buffer(biases).heads.size());
+  }
   params.lse_scale = c.problem.lse_base2 ? std::numbers::log2e_v<float> : 1;
   return {{{MergeLaunch(params)}}};
 }
@@ -191,6 +230,7 @@ void Program::Relocate(Address table_address) {
         std::visit(absl::Overload{
                        [&](AttendParams& p) { move(p.patches, p.guards, p.slopes, p.key_mask); },
                        [&](RunParams& p) { move(p.runs, p.guards); },
+                       [&](SurveyParams& p) { move(p.runs, p.key_mask); },
                        [&](MergeParams& p) { move(p.partials, p.sinks); },
                        [&](SplitParams& p) { move(p.records); },
                        [&](GradientRowParams& p) { move(p.sinks); },

@@ -12,6 +12,7 @@
 #include "kernels/cuda/cuda_backend.h"
 #include "kernels/cuda/kernel_table.h"
 #include "tests/cuda/fixture.h"
+#include "tests/support/biases.h"
 
 namespace ringfold::cuda {
 namespace {
@@ -248,6 +249,15 @@ TEST_F(CudaTest, ALongSliceShowsThatItAdvances) {
   });
   ASSERT_EQ(Try(group, MakeCase({.queries = 64}), {Strategy::kRing}), "");
   EXPECT_GE(backend->activity(), 3);
+}
+
+TEST_F(CudaTest, NoBiasMakesAResultDependOnThePlan) {
+  LocalGroup group = MakeGroup(2);
+  for (const auto& [strategy, dtype] :
+       {std::pair{Strategy::kZigzag, kBf16}, {Strategy::kUlysses, DType::kFloat32}}) {
+    EXPECT_EQ(test::CheckHugeBiases(group, {strategy}, dtype), "");
+    EXPECT_EQ(test::CheckWhatABiasHides(group, {strategy}, dtype), "");
+  }
 }
 
 TEST_F(CudaTest, NanInAMaskMakesItsRowNan) {

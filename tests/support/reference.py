@@ -90,7 +90,7 @@ def _bias(t: Tensors, o: Options, n: int, i: int, queries: int, keys: range) -> 
         row = mask[n % mask.shape[0], :, i % mask.shape[2]].astype(np.float64)
         if mask.dtype == bool:
             return bias + np.where(row != 0, 0, -np.inf)
-        bias += np.where(row <= max(-1e9, float(ml_dtypes.finfo(mask.dtype).min)), -np.inf, row)
+        bias += row
     return bias
 
 
@@ -113,8 +113,11 @@ def attend(t: Tensors, o: Options, rows: Iterable[int] | None = None) -> Expecte
             key, value = (x[keys.start + seen, h // group].astype(np.float64) for x in (k, v))
             s = scale * key @ q[row, h].astype(np.float64)
             s = (o.softcap * np.tanh(s / o.softcap) if o.softcap else s) + bias[h, seen]
-            want.lse[r, h] = np.logaddexp.reduce(s, initial=sinks[h])
-            weights = np.exp(s - want.lse[r, h])
+            # A huge bias absorbs the score, as it does in float32.
+            s = np.where(np.abs(bias[h, seen]) < 2**24, s, s.astype(np.float32))
+            top = s.max(initial=max(sinks[h], np.finfo(float).min))
+            rest = np.logaddexp.reduce(s - top, initial=sinks[h] - top)
+            want.lse[r, h], weights = top + rest, np.exp(s - top - rest)
             want.out[r, h], want.mass[r, h] = weights @ value, weights @ np.abs(value)
     return want
 

@@ -56,7 +56,9 @@ class GeneralAttention {
       const float decay = expf(top_[r] - SafeTop(top)), weight = expf(score - SafeTop(top));
       top_[r] = top;
       sum_[r] = sum_[r] * decay + weight;
-      dots[r] = params_.dropout.is_on() && tile_.Drops(Tile::RowOf(r), key) ? 0 : weight;
+      // A weight of 0 skips its value, but a visible NaN must reach the row under any top.
+      dots[r] = weight == 0 && score != kNegativeInfinity ? 0x1p-149f : weight;
+      if (params_.dropout.is_on() && tile_.Drops(Tile::RowOf(r), key)) dots[r] = 0;
       RINGFOLD_UNROLL
       for (float& element : out_[r]) element *= decay;
     }

@@ -94,7 +94,7 @@ class GradientTile {
     if (!band_.Holds(row, column) || IsInfinite(stats.lse)) return {};
     const int query = QueryOf(row, column), key = KeyOf(row, column);
     const float capped = patch_.Capped(dot), score = patch_.Masked(capped, query, head, key);
-    const float weight = expf(score - stats.lse * params_.lse_unit);
+    const float weight = expf(score - patch_.RelativeLse(stats.lse, query, head));
     if (score == kNegativeInfinity || weight == 0) return {};
     const float draw = is_dropped ? 0 : params_.dropout.boost;
     const float tanh = params_.softcap > 0 ? capped / params_.softcap : 0;

@@ -6,6 +6,7 @@
 #include "kernels/cuda/device/general_attention.h"
 #include "kernels/cuda/device/general_gradients.h"
 #include "kernels/cuda/device/gradient_rows.h"
+#include "kernels/cuda/device/masks.h"
 #include "kernels/cuda/device/row_runs.h"
 #include "kernels/cuda/device/rows.h"
 #include "kernels/cuda/device/tensor_core_attention.h"
@@ -49,7 +50,10 @@ RINGFOLD_KERNEL(fold_rows, RunParams) { FoldRows(params); }
 RINGFOLD_KERNEL(add_rows, RunParams) { AddRows(params); }
 
 RINGFOLD_KERNEL(round_rows, RunParams) { RoundRows(params); }
+
 RINGFOLD_KERNEL(clear_lse, RunParams) { ClearLse(params); }
+
+RINGFOLD_KERNEL(survey_biases, SurveyParams) { SurveyBiases(params); }
 
 RINGFOLD_KERNEL(copy_rows, CopyParams) { CopyRows(params); }
 

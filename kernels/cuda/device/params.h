@@ -29,6 +29,7 @@ struct Strides {
 template <typename T>
 struct Operands {
   T q, k, v, mask;
+  T biases;          // A RowBias, if the mask is floating.
   T dout, out, lse;  // Of the forward pass, given to the backward one.
   // The state, in float32: out and lse so far or, backward, dq and dot(dout, out).
   T sums, stats;
@@ -188,6 +189,27 @@ struct MergeParams {
   Element result_dtype = Element::kFloat32;
   Address sinks = 0;    // By head, or 0.
   float lse_scale = 1;  // For the lse that is written.
+  Address biases = 0;   // Row i has the RowBias i / rows_per_bias, if there are any.
+  int32_t rows_per_bias = 1;
+};
+
+// Consecutive queries and all the keys that they see, counted as in a Patch. A warp surveys one
+// BiasGroup of them, for one of the mask's heads.
+struct SurveyRun {
+  int64_t first_group = 0;  // The groups in the launch's earlier runs.
+  Address mask = 0, biases = 0;
+  int64_t first_key = 0;  // In the request.
+  int64_t queries = 0, keys = 0, lowest = 0, highest = 0;
+  int64_t group_size = 1;
+};
+
+struct SurveyParams {
+  Address runs = 0, key_mask = 0;
+  int32_t run_count = 0, heads = 0;
+  int64_t rows = 0;  // Groups times heads.
+  Element mask_dtype = Element::kFloat32;
+  Strides mask, biases;
+  int64_t mask_key_stride = 0;
 };
 
 // Some tokens' rows, in a launch of the kernels that go with a library's. Their head sizes are

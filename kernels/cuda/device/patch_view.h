@@ -3,7 +3,7 @@
 #ifndef RINGFOLD_KERNELS_CUDA_DEVICE_PATCH_VIEW_H_
 #define RINGFOLD_KERNELS_CUDA_DEVICE_PATCH_VIEW_H_
 
-#include "kernels/cuda/device/common.h"
+#include "kernels/cuda/device/masks.h"
 
 namespace ringfold::cuda {
 
@@ -51,6 +51,7 @@ class PatchView {
   RINGFOLD_ROW_OF(Key, k)
   RINGFOLD_ROW_OF(Value, v)
   RINGFOLD_ROW_OF(MaskRow, mask)
+  RINGFOLD_ROW_OF(Biases, biases)
   RINGFOLD_ROW_OF(Dout, dout)
   RINGFOLD_ROW_OF(GivenLse, lse)
   RINGFOLD_ROW_OF(Sums, sums)
@@ -60,9 +61,7 @@ class PatchView {
 #undef RINGFOLD_ROW_OF
 
   RINGFOLD_DEVICE bool IsPadding(int key) const {
-    if (params_.key_mask == 0) return false;
-    const int64_t bit = get().first_key + key;
-    return (Load<uint8_t>(params_.key_mask + (bit >> 3)) >> (bit & 7) & 1) == 0;
+    return params_.key_mask != 0 && IsMaskedKey(params_.key_mask, get().first_key + key);
   }
 
   // From a dot product to a score, in two steps. The second gives -inf if a mask hides the key.
@@ -77,8 +76,19 @@ class PatchView {
       score -= slope * fabsf(static_cast<float>(key - query - get().shift));
     }
     if (!params_.has_mask) return score;
-    const float addend = MaskAddend(MaskRow(query, head) + key * params_.mask_key_stride);
-    return addend == kNegativeInfinity ? addend : score + addend;
+    const Element type = params_.mask_dtype;
+    const Address element = MaskRow(query, head) + key * params_.mask_key_stride;
+    if (type == Element::kBool) return Load<uint8_t>(element) != 0 ? score : kNegativeInfinity;
+    const float bias = LoadBias(type, element);
+    const auto row = Load<RowBias>(Biases(query, head));
+    if (bias <= row.Floor(type == Element::kFloat16)) return kNegativeInfinity;
+    return (score + (bias - row.early())) - row.late();
+  }
+
+  // A given lse, in the terms of those scores.
+  RINGFOLD_DEVICE float RelativeLse(float lse, int query, int head) const {
+    if (!params_.has_mask || params_.mask_dtype == Element::kBool) return lse * params_.lse_unit;
+    return Load<RowBias>(Biases(query, head)).Relative(lse, params_.lse_unit);
   }
 
   RINGFOLD_DEVICE bool Drops(int query, int head, int key) const {
@@ -90,17 +100,6 @@ class PatchView {
   }
 
  private:
-  RINGFOLD_DEVICE float MaskAddend(Address address) const {
-    const Element type = params_.mask_dtype;
-    if (type == Element::kBool) return Load<uint8_t>(address) != 0 ? 0 : kNegativeInfinity;
-    if (type == Element::kFloat64) {
-      const auto value = Load<double>(address);
-      return value <= -1e9 ? kNegativeInfinity : static_cast<float>(value);
-    }
-    const float value = LoadFloats<1>(type, address).at[0];
-    return value <= (type == Element::kFloat16 ? -65504.0f : -1e9f) ? kNegativeInfinity : value;
-  }
-
   const AttendParams& params_;
   Address address_ = 0;
 };

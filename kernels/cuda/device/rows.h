@@ -3,6 +3,7 @@
 #ifndef RINGFOLD_KERNELS_CUDA_DEVICE_ROWS_H_
 #define RINGFOLD_KERNELS_CUDA_DEVICE_ROWS_H_
 
+#include "engine/problem/bias.h"
 #include "kernels/cuda/device/common.h"
 
 namespace ringfold::cuda {
@@ -19,8 +20,14 @@ class RowMerge {
   RINGFOLD_DEVICE void Run() {
     const Address lse = params_.lse + row_ * sizeof(float);
     const auto own = Load<float>(lse);
-    const float sink =
+    const float offset =
+        params_.biases == 0 || own == kNegativeInfinity
+            ? 0
+            : Load<RowBias>(params_.biases + row_ / params_.rows_per_bias * sizeof(RowBias))
+                  .offset();
+    const float logit =
         params_.sinks != 0 ? Load<float>(params_.sinks + head_ * sizeof(float)) : kNegativeInfinity;
+    const float sink = fminf(logit - offset, FLT_MAX);
     top_ = fmaxf(own, sink);
     ForEachSide([&](Address, Element, float side) { top_ = fmaxf(top_, side); });
     top_ = SafeTop(top_);
@@ -30,7 +37,8 @@ class RowMerge {
     const float inverse = total == 0 ? 0 : 1 / total;
     params_.dim % 4 == 0 ? WriteOut<4>(own, inverse) : WriteOut<1>(own, inverse);
     SyncWarp();  // Every lane has read the lse.
-    if (Lane() == 0) Store(lse, (top_ + logf(total)) * params_.lse_scale);
+    const float whole = top_ == sink ? logit + logf(total) : (top_ + logf(total)) + offset;
+    if (Lane() == 0) Store(lse, Rebased(whole, params_.lse_scale));
   }
 
  private:

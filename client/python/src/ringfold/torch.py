@@ -116,8 +116,7 @@ def scaled_dot_product_attention(
     """As `torch.nn.functional.scaled_dot_product_attention`.
 
     Tensors are [..., heads, tokens, dim], and `is_causal` lines up the first query with the first
-    key. A row whose floating mask is everywhere -1e9 or less, or the type's lowest value, gives
-    zeros, as one of -inf does. PyTorch would give about the mean of the values.
+    key.
     """
     _check_axes("[..., tokens, dim]", range(2, 65), query=query, key=key, value=value)
     if attn_mask is not None and is_causal:
