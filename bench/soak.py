@@ -1,8 +1,9 @@
-"""Mixed requests from many clients, with cancels, invalid requests and worker kills, against a
-server that it starts on loopback. Fails on a wrong result, a hang, or growing memory or
+"""Mixed requests and contexts from many clients, with cancels, invalid requests and worker kills,
+against a server that it starts on loopback. Fails on a wrong result, a hang, or growing memory or
 descriptors."""
 
 import argparse
+import contextlib
 import os
 import random
 import signal
@@ -17,6 +18,7 @@ from typing import Any
 
 import grpc
 import numpy as np
+import ringfold
 
 from bench.measure import table
 from tests.support import reference
@@ -52,9 +54,38 @@ def make_case(seed: int) -> Case:
     return Case(list(parts), rows, reference.attend(tensors, options, rows))
 
 
+def use_contexts(client: ringfold.Client, pick: random.Random) -> None:
+    """Appends to a context, forks and truncates it, and checks each step against its own copy."""
+    rng, dtype = np.random.default_rng(pick.getrandbits(32)), pick.choice(list(reference.DTYPES))
+    pages = pick.choice([1, 7, 64])
+    contexts = [client.context(kv_heads=2, head_dim=16, dtype=dtype, page_tokens=pages)]
+    held = [reference.normal(rng, (2, 0, 2, 16), dtype)]
+    try:
+        for _ in range(4):
+            i, fate = pick.randrange(len(contexts)), pick.random()
+            length = pick.randint(0, held[i].shape[1])
+            if fate < 0.25:
+                contexts.append(contexts[i].fork(length))
+                held.append(held[i][:, :length])
+            elif fate < 0.5:
+                contexts[i].truncate(length)
+                held[i] = held[i][:, :length]
+            count = pick.choice([1, 1, 40])
+            q, kv = (reference.normal(rng, x, dtype) for x in [(count, 4, 16), (2, count, 2, 16)])
+            held[i] = np.concatenate([held[i], kv], 1)
+            out, lse = contexts[i].extend(q, kv[0], kv[1])
+            tensors = {"q": q, "k": held[i][0], "v": held[i][1]}
+            reference.attend(tensors, reference.Options(causal=True)).check(out, lse.T)
+    finally:
+        for context in contexts:
+            with contextlib.suppress(ringfold.DataLossError, ringfold.UnavailableError):
+                context.drop()
+
+
 class Soak:
     def __init__(self, server: Server, requests: int) -> None:
         self.server = server
+        self.contexts = ringfold.Client(server.address, timeout=HANG_SECONDS, retries=0)
         self.cases = [make_case(seed) for seed in range(200)]
         self.outcomes: Counter[str] = Counter()
         self.seeds = iter(range(requests))
@@ -62,6 +93,12 @@ class Soak:
         self.lock = threading.Lock()
 
     def attempt(self, channel: grpc.Channel, pick: random.Random) -> str:
+        if pick.random() < 0.2:
+            try:
+                use_contexts(self.contexts, pick)
+            except (ringfold.DataLossError, ringfold.UnavailableError):
+                return "UNAVAILABLE"
+            return "OK, with contexts"
         case, fate = pick.choice(self.cases), pick.random()
         is_invalid, is_cancelled = fate < 0.1, fate > 0.9
         spoilt = [case.parts[:-1], case.parts[1:], [*case.parts, chunk("q", 0, b"1")]]
@@ -120,7 +157,7 @@ def main() -> None:
 
     samples, begin, pick = [], time.monotonic(), random.Random(0)
     with (
-        serve(3, "--backend=cpu", "--memory-limit=8MiB") as server,
+        serve(3, "--backend=cpu", "--memory-limit=12MiB") as server,
         ThreadPoolExecutor(flags.clients) as pool,
     ):
         soak = Soak(server, flags.requests)
@@ -142,7 +179,9 @@ def main() -> None:
             for _ in soak.seeds:  # After a failure, this stops the other clients.
                 pass
         status = server.status()
-        if status["running_requests"] or status["workers"][0]["pid"] != survivor:
+        soak.contexts.close()
+        is_held = status["running_requests"] or any(x["context_bytes"] for x in status["workers"])
+        if is_held or status["workers"][0]["pid"] != survivor:
             raise SystemExit(f"the group did not end as it should: {status}")
 
     print(f"{soak.done} requests and {flags.kills} kills in {time.monotonic() - begin:.0f} s")

@@ -51,6 +51,7 @@ absl::Status Connection::Call(
     return Invalid("the token must be printable ASCII without spaces");
   const absl::Time deadline = absl::Now() + call.timeout;
   absl::Duration pause = absl::Milliseconds(250);
+  int suspicions = 0;
   for (int retries = 0;; ++retries, pause = std::min(2 * pause, absl::Seconds(4))) {
     auto context = std::make_unique<grpc::ClientContext>();
     if (deadline != absl::InfiniteFuture()) context->set_deadline(absl::ToChronoTime(deadline));
@@ -67,6 +68,11 @@ absl::Status Connection::Call(
     status = absl::UnavailableError(
         absl::StrCat("the server at ", Quote(address_), " is unavailable: ", status.message(),
                      hung_up ? " (it may need TLS, or a client certificate that it trusts)" : ""));
+    if (absl::StrContains(status.message(), kFailedOnRequest) && ++suspicions == 2) {
+      return absl::UnavailableError(
+          absl::StrCat(status.message(),
+                       "; that is the second time, so it may be the cause and is not retried"));
+    }
     if (retries >= call.retries || absl::Now() + pause >= deadline) return status;
     if (call.on_retry) call.on_retry(status);
     absl::SleepFor(pause * absl::Uniform(absl::InsecureBitGen(), 0.8, 1.2));

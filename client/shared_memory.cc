@@ -1,12 +1,13 @@
 #include "client/shared_memory.h"
 
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <utility>
 
-#include "absl/cleanup/cleanup.h"
 #include "engine/base/status.h"
 
 namespace ringfold {
@@ -32,8 +33,11 @@ absl::StatusOr<std::unique_ptr<SharedMemory>> SharedMemory::Create(const std::st
   const std::string path = absl::StrCat(folder, "/", memory->name_);
   const int fd = open(path.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, S_IRUSR | S_IWUSR);
   if (fd < 0) return failure(errno);
-  const absl::Cleanup close_file = [fd] { close(fd); };
+  memory->fd_ = fd;
   memory->path_ = path;
+  // These have the server remove it if this process is killed.
+  if (flock(fd, LOCK_SH) != 0 || fchmod(fd, S_ISVTX | S_IRUSR | S_IWUSR) != 0)
+    return failure(errno);
 
   // Taking the pages now turns a full file system into an error, and not a later SIGBUS.
   const size_t size = kDataOffset + bytes;
@@ -47,7 +51,9 @@ absl::StatusOr<std::unique_ptr<SharedMemory>> SharedMemory::Create(const std::st
 
 SharedMemory::~SharedMemory() {
   if (!mapped_.empty()) munmap(mapped_.data(), mapped_.size());
-  if (!path_.empty()) unlink(path_.c_str());
+  if (fd_ < 0) return;
+  unlink(path_.c_str());
+  close(fd_);
 }
 
 std::span<std::byte> SharedMemory::data() const { return mapped_.subspan(kDataOffset); }

@@ -13,7 +13,7 @@
 namespace ringfold {
 
 // Memory that the workers of a server on this host read and write themselves. The server must run
-// as the same user, or as root. It is removed when this is destroyed.
+// as the same user, or as root. It is removed when this is destroyed, or its process ends.
 class SharedMemory {
  public:
   // `folder` is the server's, from GetStatus.
@@ -32,6 +32,7 @@ class SharedMemory {
  private:
   SharedMemory() = default;
 
+  int fd_ = -1;
   std::string path_, name_;
   std::span<std::byte> mapped_;
 };

@@ -31,6 +31,10 @@ inline constexpr std::pair<const char*, int> kTransportSettings[] = {
     {GRPC_ARG_ALLOW_REUSEPORT, 0},
 };
 
+// In an UNAVAILABLE status, says that the workers were busy with this very request when the group
+// failed. A client that is told so twice should not try again.
+inline constexpr std::string_view kFailedOnRequest = "while the workers were on this request";
+
 struct ChannelOptions {
   std::shared_ptr<grpc::ChannelCredentials> tls;  // Null for none.
   std::string server_name;                        // In the certificate, if not the address's host.

@@ -19,12 +19,18 @@
 #include "engine/schedule/verifier.h"
 #include "engine/strategy/crew.h"
 #include "engine/strategy/paths.h"
+#include "engine/strategy/sample.h"
 #include "kernels/cpu/cpu_backend.h"
 #include "server/common/hardware_messages.h"
 #include "server/common/host.h"
 
 namespace ringfold::cli {
 namespace {
+
+// All the schedules of a group grow with the square of its size.
+constexpr int kMostUnsampled = 128, kMostVerified = 512;
+
+bool Samples(const PlanFlags& flags, int world) { return world > kMostUnsampled && !flags.verify; }
 
 struct Setting {
   int world = 0;
@@ -122,6 +128,7 @@ void Print(const std::vector<Row>& rows, std::optional<size_t> chosen, const Set
                             {"transport_bytes", e.transport_bytes},
                             {"client_bytes", e.client_bytes},
                             {"workspace_bytes", e.workspace_bytes},
+                            {"bookkeeping_bytes", e.bookkeeping_bytes},
                             {"kernel_shares", shares_of(row)},
                             {"fits", fits(row)}});
     }
@@ -131,6 +138,7 @@ void Print(const std::vector<Row>& rows, std::optional<size_t> chosen, const Set
                {"hardware", ToJson(ToMessage(setting.hardware))},
                {"chosen", chosen ? Json(rows[*chosen].strategy.Label()) : Json()},
                {"kernel_shares", shares_of(shown)},
+               {"sampled", Samples(flags, setting.world)},
                {"verified", flags.verify},
                {"strategies", strategies}});
     return;
@@ -146,7 +154,7 @@ void Print(const std::vector<Row>& rows, std::optional<size_t> chosen, const Set
         {rows[i].strategy.Label(), FormatSeconds(e.run_seconds), FormatSeconds(e.client_seconds),
          FormatSeconds(rows[i].paths.direct), FormatSeconds(rows[i].paths.shared),
          absl::StrFormat("%.3f", e.balance), FormatBytes(e.transport_bytes),
-         FormatBytes(e.workspace_bytes),
+         FormatBytes(e.memory_bytes()),
          !fits(rows[i]) ? "does not fit" : (chosen == i && rows.size() > 1 ? "<- auto" : "")});
   }
   PrintTable(table);
@@ -156,6 +164,8 @@ void Print(const std::vector<Row>& rows, std::optional<size_t> chosen, const Set
   std::cout << "\nTo the time, add the client's transfer by one of the three paths.\nBalance is "
                "the busiest rank's work over the mean."
             << (flags.verify ? " The verifier passed every schedule." : "") << "\n";
+  if (Samples(flags, setting.world))
+    std::cout << "These figures are estimated from a few of the ranks.\n";
   if (flags.strategy == "auto" && crew < setting.world) {
     std::cout << absl::StrFormat(
         "The request is small, so auto would give it to only %d of the workers.\n"
@@ -167,6 +177,10 @@ void Print(const std::vector<Row>& rows, std::optional<size_t> chosen, const Set
 }  // namespace
 
 absl::Status Run(const PlanFlags& flags) {
+  if (flags.verify && flags.group.workers > kMostVerified) {
+    return Invalid("--verify needs every rank's schedule, and takes at most ", kMostVerified,
+                   " workers, not ", flags.group.workers.value_or(0));
+  }
   ASSIGN_OR_RETURN(const v1::AttendOptions options, ToOptions(flags.attention, flags.strategy));
   ASSIGN_OR_RETURN(std::vector<TensorSource> inputs,
                    OpenInputs(flags.shape, flags.attention.format));
@@ -184,13 +198,17 @@ absl::Status Run(const PlanFlags& flags) {
       std::ranges::count(candidates, Strategy::kHybrid, &Strategy::kind) == 0) {
     candidates.push_back({Strategy::kHybrid, DefaultUlyssesDegree(problem, setting.world)});
   }
+  const auto plan = [&](Strategy strategy) {
+    return Samples(flags, setting.world) ? PlanSample(problem, strategy, setting.world)
+                                         : Sample{PlanAllRanks(problem, strategy, setting.world)};
+  };
   std::vector<Row> rows;
   std::optional<size_t> chosen;
   for (const Strategy candidate : candidates) {
-    const std::vector<Schedule> schedules = PlanAllRanks(problem, candidate, setting.world);
+    const auto [schedules, census] = plan(candidate);
     if (flags.verify) RETURN_IF_ERROR(Verify(problem, schedules));
-    rows.push_back({candidate, Predict(problem, schedules, setting.hardware),
-                    PredictPaths(problem, schedules, setting.hardware)});
+    rows.push_back({candidate, Predict(problem, schedules, setting.hardware, nullptr, census),
+                    PredictPaths(problem, schedules, setting.hardware, census)});
     if (IsBetter(rows.back().estimate, chosen ? &rows[*chosen].estimate : nullptr,
                  setting.hardware))
       chosen = rows.size() - 1;
@@ -198,7 +216,8 @@ absl::Status Run(const PlanFlags& flags) {
   if (trace) {
     const Strategy strategy = rows[chosen.value_or(0)].strategy;
     std::vector<Span> timeline;
-    Predict(problem, PlanAllRanks(problem, strategy, setting.world), setting.hardware, &timeline);
+    const auto [schedules, census] = plan(strategy);
+    Predict(problem, schedules, setting.hardware, &timeline, census);
     google::protobuf::RepeatedPtrField<v1::Span> spans;
     for (const Span& span : timeline) *spans.Add() = ToMessage(span);
     RETURN_IF_ERROR(WriteTrace(spans, "simulated " + strategy.Label(), *trace));

@@ -47,6 +47,23 @@ Window WindowOf(const AttendOptions& options) {
   return {side(options.window_left), options.causal ? 0 : side(options.window_right)};
 }
 
+// A descriptor is held as it came and in one piece. A row and a sequence are in several lists.
+int64_t SequenceBytes(const AttendInputs& in, int64_t sequences) {
+  int64_t bytes = 64 * in.rows + 128 * sequences;
+  for (int role = kCuSeqlensQ; role < kRoleCount; ++role)
+    bytes += in.has(static_cast<Role>(role)) ? 3 * in.tensors[role].bytes() : 0;
+  return bytes;
+}
+
+absl::Status CheckRoom(const AttendInputs& in, int64_t sequences, const AttendOptions& options) {
+  const int64_t bytes = SequenceBytes(in, sequences);
+  if (bytes <= options.memory_limit.value_or(bytes)) return absl::OkStatus();
+  return absl::ResourceExhaustedError(absl::StrCat(
+      "the request is too large: each worker needs ", FormatBytes(bytes),
+      " just to keep track of its sequences and small tensors, and the memory limit is ",
+      FormatBytes(options.memory_limit.value_or(0))));
+}
+
 class ProblemBuilder {
  public:
   ProblemBuilder(const AttendInputs& in, const AttendOptions& options,
@@ -78,7 +95,12 @@ class ProblemBuilder {
     ASSIGN_OR_RETURN(query_rows_, ReadRows(kCuSeqlensQ, in_.q));
     ASSIGN_OR_RETURN(key_rows_, ReadRows(in_.has(kCuSeqlensK) ? kCuSeqlensK : kCuSeqlensQ, in_.k));
     RETURN_IF_ERROR(CheckKeyMask());
-    for (int64_t row = 0; row < in_.rows; ++row) RETURN_IF_ERROR(AddRow(row));
+    RETURN_IF_ERROR(AddRows());  // This only counts them.
+    RETURN_IF_ERROR(CheckRoom(in_, sequences_, options_));
+    problem_.sequence_bytes = SequenceBytes(in_, sequences_);
+    problem_.sequences.reserve(std::exchange(sequences_, 0));
+    is_counting_ = false;
+    RETURN_IF_ERROR(AddRows());
     if (has_holes_) PackKeyMask();
 
     for (const auto& [role, axes] : {std::pair{kQ, in_.q}, {kK, in_.k}, {kV, in_.v}}) {
@@ -117,6 +139,11 @@ class ProblemBuilder {
     return ReadBoundaries(in_.tensors[boundaries], data_[boundaries], axes.tokens());
   }
 
+  absl::Status AddRows() {
+    for (int64_t row = 0; row < in_.rows; ++row) RETURN_IF_ERROR(AddRow(row));
+    return absl::OkStatus();
+  }
+
   // Adds one of the request's sequences, or the documents in it.
   absl::Status AddRow(int64_t row) {
     const Range queries = query_rows_[row], keys = key_rows_[row];
@@ -153,7 +180,7 @@ class ProblemBuilder {
       if (end < queries.end && id(end) == id(end - 1) + 1) continue;
       const Range document{std::exchange(start, end), end};
       AddSequence({document, Intersect(whole.keys, document), whole.shift, row});
-      if (std::ssize(problem_.sequences) > kMaxDocuments) {
+      if (sequences_ > kMaxDocuments) {
         return Invalid("position_ids starts more documents than the limit of ", kMaxDocuments);
       }
     }
@@ -171,7 +198,9 @@ class ProblemBuilder {
           Sequence{seeing, keys},
           Sequence{{seeing.end, sequence.queries.end}, {keys.end, keys.end}}}) {
       if (part.queries.empty()) continue;
-      problem_.sequences.push_back({part.queries, part.keys, sequence.shift, sequence.row});
+      ++sequences_;
+      if (!is_counting_)
+        problem_.sequences.push_back({part.queries, part.keys, sequence.shift, sequence.row});
     }
   }
 
@@ -233,6 +262,8 @@ class ProblemBuilder {
   const AttendOptions& options_;
   std::array<std::string_view, kRoleCount> data_;
   std::vector<Range> query_rows_, key_rows_;
+  int64_t sequences_ = 0;
+  bool is_counting_ = true;
   bool has_holes_ = false;  // Whether the key mask hides more than the ends of sequences.
   Problem problem_;
 };
@@ -257,6 +288,10 @@ absl::StatusOr<CheckedRequest> CheckAttend(std::span<const TensorInfo> tensors,
                      FormatBytes(kMaxDescriptorBytes));
     }
   }
+  RETURN_IF_ERROR(CheckRoom(in, /*sequences=*/0, options));
+  // A sequence is in up to three parts, and each part has a query.
+  checked.most_bookkeeping_bytes = SequenceBytes(
+      in, in.has(kPositionIds) ? in.q.tokens() : std::min(3 * in.rows, in.q.tokens()));
   checked.build = [in = std::move(in), options](std::span<const std::string_view> descriptors) {
     return ProblemBuilder(in, options, descriptors).Build();
   };

@@ -27,6 +27,16 @@ Range Problem::KvHeadsOf(Range query_heads) const {
   return {query_heads.begin / group(), CeilDiv(query_heads.end, group())};
 }
 
+int64_t Problem::BookkeepingBytes() const {
+  constexpr int64_t kPageBytes = 256;  // It is in a message, in tables and in a list of tiles.
+  int64_t bytes = sequence_bytes + std::ssize(pages) * kPageBytes;
+  for (const auto* tensors : {&inputs, &outputs}) {
+    for (const WireTensor& tensor : *tensors)
+      bytes += 2 * std::ssize(tensor.segments) * int64_t{sizeof(Range)};
+  }
+  return bytes;
+}
+
 QueryRow Problem::query_row() const {
   QueryRow row{.dout = head_dim * SizeOf(dtype)};
   if (!is_backward()) return {.bytes = row.dout};

@@ -120,6 +120,11 @@ struct Problem {
   std::vector<WireTensor> inputs;
   std::vector<WireTensor> outputs;
 
+  // What a process needs in order to read the descriptors, and to hold and deal the sequences.
+  int64_t sequence_bytes = 0;
+  // That, and the like for pages and layouts.
+  int64_t BookkeepingBytes() const;
+
   int64_t query_count() const { return sequences.empty() ? 0 : sequences.back().queries.end; }
   int64_t group() const { return heads / kv_heads; }
   bool is_backward() const { return kind == Kind::kBackward; }

@@ -45,6 +45,8 @@ struct AttendOptions {
   double softcap = 0;
   double dropout = 0;
   uint64_t seed = 0;
+  // A worker's. A request whose bookkeeping alone exceeds it is refused before that is built.
+  std::optional<int64_t> memory_limit;
 };
 
 struct MergeOptions {
@@ -81,11 +83,13 @@ struct CheckedRequest {
   // The *descriptors*: small tensors, such as cu_seqlens_q, whose contents shape the plan. All
   // other tensors are routed to the workers unread.
   std::vector<TensorInfo> descriptors;
+  int64_t most_bookkeeping_bytes = 0;  // For the descriptors and sequences, whatever those hold.
   // Checks the descriptors' contents, given in the same order, and completes the problem.
   std::function<absl::StatusOr<Problem>(std::span<const std::string_view>)> build;
 };
 
-// All fail with INVALID_ARGUMENT, and allocate nothing in proportion to the sizes claimed.
+// All fail with INVALID_ARGUMENT or, for the memory limit, RESOURCE_EXHAUSTED. They allocate
+// nothing in proportion to the sizes claimed.
 absl::StatusOr<CheckedRequest> CheckAttend(std::span<const TensorInfo> tensors,
                                            const AttendOptions& options);
 // The tensors of the forward request, and "out", "lse" and "dout".

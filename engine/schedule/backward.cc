@@ -31,21 +31,31 @@ struct Visit {
   bool keeps_some = false;  // Whether some of this round's block is at home here.
 };
 
+// A rank's rounds, and one more for the last gradients.
+std::vector<Visit> VisitsOf(const Schedule& forward) {
+  std::vector<Visit> visits(forward.rounds + 1);
+  for (const Step& step : forward.steps) {
+    Visit& visit = visits[step.round];
+    if (const auto* attend = std::get_if<Attend>(&step.operation)) visit.attend = attend;
+    if (const auto* exchange = std::get_if<Exchange>(&step.operation)) visit.exchange = exchange;
+  }
+  return visits;
+}
+
+Rows GivenKeys(const Schedule& schedule) {
+  const auto port = std::ranges::find(schedule.inputs, kKeyInput, &Port::tensor);
+  if (port == schedule.inputs.end()) return {};
+  return {schedule.buffers[port->buffer].tokens, schedule.buffers[port->buffer].heads};
+}
+
 // Where all the ranks' gradients go.
 class Routes {
  public:
   explicit Routes(std::vector<Schedule> forward)
-      : forward_(std::move(forward)),
-        rounds_(forward_[0].rounds),
-        visits_(forward_.size(), std::vector<Visit>(rounds_ + 1)) {
-    for (int rank = 0; rank < std::ssize(forward_); ++rank) {
-      homes_.push_back(FindHome(forward_[rank]));
-      for (const Step& step : forward_[rank].steps) {
-        Visit& visit = visits_[rank][step.round];
-        if (const auto* attend = std::get_if<Attend>(&step.operation)) visit.attend = attend;
-        if (const auto* exchange = std::get_if<Exchange>(&step.operation))
-          visit.exchange = exchange;
-      }
+      : forward_(std::move(forward)), rounds_(forward_[0].rounds) {
+    for (const Schedule& schedule : forward_) {
+      homes_.push_back(FindHome(schedule));
+      visits_.push_back(VisitsOf(schedule));
     }
     for (int rank = 0; rank < std::ssize(forward_); ++rank) {
       for (int round = 0; round < forward_[rank].rounds; ++round) Route(rank, round);
@@ -54,15 +64,12 @@ class Routes {
 
   const Schedule& forward(int rank) const { return forward_[rank]; }
   const Rows& home(int rank) const { return homes_[rank]; }
-  const Visit& visit(int rank, int round) const { return visits_[rank][round]; }
-  int rounds() const { return rounds_; }
+  std::span<const Visit> visits(int rank) const { return std::span(visits_[rank]).first(rounds_); }
 
  private:
   // A KV head that several ranks are given is at home on the first.
   Rows FindHome(const Schedule& schedule) const {
-    const auto port = std::ranges::find(schedule.inputs, kKeyInput, &Port::tensor);
-    if (port == schedule.inputs.end()) return {};
-    Rows home{schedule.buffers[port->buffer].tokens, schedule.buffers[port->buffer].heads};
+    Rows home = GivenKeys(schedule);
     for (const Rows& earlier : homes_) {
       if (earlier.tokens == home.tokens)
         home.heads =
@@ -127,17 +134,17 @@ class Routes {
 
 class RankDeriver {
  public:
-  RankDeriver(const Problem& problem, const Routes& routes, int rank)
-      : routes_(routes), rank_(rank), forward_(routes.forward(rank)), builder_(problem, forward_) {}
+  RankDeriver(const Problem& problem, const Schedule& forward, const Rows& home)
+      : forward_(forward), home_rows_(home), builder_(problem, forward) {}
 
-  Schedule Derive() && {
-    const Rows& home = routes_.home(rank_);
+  Schedule Derive(std::span<const Visit> visits) && {
+    const Rows& home = home_rows_;
     home_ = builder_.AddBuffer(Content::kKeyGradients, home.tokens, home.heads);
     builder_.Add(Sum{.to = home_});
     auto step = forward_.steps.begin();
-    for (int round = 0; round < routes_.rounds(); ++round) {
+    for (int round = 0; round < std::ssize(visits); ++round) {
       if (round > 0) builder_.NextRound();
-      BeginRound(routes_.visit(rank_, round));
+      BeginRound(visits[round]);
       for (; step != forward_.steps.end() && step->round == round; ++step)
         std::visit([&](auto operation) { Add(std::move(operation)); }, step->operation);
       builder_.Add(std::move(to_home_));
@@ -180,7 +187,7 @@ class RankDeriver {
 
   void Add(Attend attend) {
     const Buffer& block = forward_.buffers[attend.key_values];
-    const Rows& home = routes_.home(rank_);
+    const Rows& home = home_rows_;
     last_ = home_;
     if (block.tokens != home.tokens || block.heads != home.heads) {
       last_ = builder_.AddBuffer(Content::kKeyGradients, block.tokens, block.heads);
@@ -218,9 +225,8 @@ class RankDeriver {
     }
   }
 
-  const Routes& routes_;
-  const int rank_;
   const Schedule& forward_;
+  const Rows& home_rows_;
   ScheduleBuilder builder_;
   BufferId home_ = kNoBuffer, last_ = kNoBuffer;  // The latter is the last Attend's gradients.
   std::vector<BufferId> blocks_, gradients_;      // That come and go.
@@ -235,8 +241,39 @@ class RankDeriver {
 
 std::function<Schedule(int)> DeriveBackward(const Problem& problem, std::vector<Schedule> forward) {
   return [&problem, routes = std::make_shared<const Routes>(std::move(forward))](int rank) {
-    return RankDeriver(problem, *routes, rank).Derive();
+    return RankDeriver(problem, routes->forward(rank), routes->home(rank))
+        .Derive(routes->visits(rank));
   };
+}
+
+Schedule SketchBackward(const Problem& problem, const Schedule& forward) {
+  const Rows home = GivenKeys(forward);
+  std::vector<Visit> visits = VisitsOf(forward);
+  std::map<BufferId, int> attended_in;
+  for (int round = 0; round < forward.rounds; ++round) {
+    if (visits[round].attend != nullptr) attended_in[visits[round].attend->key_values] = round;
+  }
+  // Adds a message to the shipments, as part of the last if that has its peer.
+  const auto ship = [&](const Exchange::Message& message, std::vector<Shipment>& shipments) {
+    const Buffer& keys = forward.buffers[message.buffer];
+    const IndexSet tokens = keys.tokens.Slice(message.offsets);
+    if (shipments.empty() || shipments.back().peer != message.peer)
+      shipments.push_back({message.peer, {{}, keys.heads}, home.tokens.Contains(tokens)});
+    for (const Range run : tokens.runs()) shipments.back().rows.tokens.Append(run);
+  };
+  for (int round = 0; round + 1 < forward.rounds; ++round) {
+    const Exchange* exchange = visits[round].exchange;
+    if (exchange == nullptr) continue;
+    for (const Exchange::Message& send : exchange->sends) {
+      if (forward.buffers[send.buffer].content == Content::kKeyValues)
+        ship(send, visits[round + 2].arriving);
+    }
+    for (const Exchange::Message& receive : exchange->receives) {
+      if (const auto found = attended_in.find(receive.buffer); found != attended_in.end())
+        ship(receive, visits[found->second + 1].leaving);
+    }
+  }
+  return RankDeriver(problem, forward, home).Derive(visits);
 }
 
 }  // namespace ringfold

@@ -21,6 +21,10 @@ namespace ringfold {
 std::function<Schedule(int rank)> DeriveBackward(const Problem& problem,
                                                  std::vector<Schedule> forward);
 
+// A schedule that costs about what that of one rank does, and needs no other rank's. Gradients go
+// back to wherever their keys came from, so it is only for pricing.
+Schedule SketchBackward(const Problem& problem, const Schedule& forward);
+
 }  // namespace ringfold
 
 #endif  // RINGFOLD_ENGINE_SCHEDULE_BACKWARD_H_

@@ -89,6 +89,17 @@ int64_t BytesOf(const Schedule& schedule, const Exchange::Message& message) {
   return schedule.buffers[message.buffer].BytesOf(message.offsets).size();
 }
 
+int64_t BookkeepingBytes(const Schedule& schedule) {
+  size_t bytes = schedule.steps.size() * sizeof(Step);
+  for (const Buffer& buffer : schedule.buffers)
+    bytes += sizeof(Buffer) + buffer.tokens.runs().size() * (sizeof(Range) + sizeof(int64_t));
+  for (const Step& step : schedule.steps) {
+    if (const auto* exchange = std::get_if<Exchange>(&step.operation))
+      bytes += (exchange->sends.size() + exchange->receives.size()) * sizeof(Exchange::Message);
+  }
+  return static_cast<int64_t>(bytes);
+}
+
 const Finish* FinishOfSoleAttend(const Schedule& schedule) {
   const auto attends = [](const Step& step) {
     return std::holds_alternative<Attend>(step.operation);

@@ -208,6 +208,9 @@ PartialFormat FormatOf(const Problem& problem, size_t partial);
 
 int64_t BytesOf(const Schedule& schedule, const Exchange::Message& message);
 
+// About what the schedule itself takes in memory.
+int64_t BookkeepingBytes(const Schedule& schedule);
+
 // If a schedule's only Attend is followed by its Finish, that Finish. Otherwise null.
 const Finish* FinishOfSoleAttend(const Schedule& schedule);
 // Gives the result of such a Finish memory of its own, at the workspace's end. The Attend's kernel

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <numeric>
 #include <utility>
 
@@ -40,13 +41,14 @@ class Link {
 class RankClock {
  public:
   RankClock(const Problem& problem, const Schedule& schedule, const Hardware& hardware,
-            const KernelChoice& choice, int rank, std::span<double> kernel_flops,
+            const KernelChoice& choice, int rank, double weight, std::span<double> kernel_flops,
             std::vector<Span>* timeline)
       : problem_(problem),
         schedule_(schedule),
         hardware_(hardware),
         choice_(choice),
         rank_(rank),
+        weight_(weight),
         kernel_flops_(kernel_flops),
         timeline_(timeline) {}
 
@@ -58,7 +60,7 @@ class RankClock {
   }
 
   // Plays the rest of the round. An exchange is under way once all its peers have come to theirs.
-  void PlayRest(int round, std::span<const RankClock> group) {
+  void PlayRest(int round, absl::FunctionRef<double(int peer)> ready_of) {
     if (!InRound(round)) return;
     const auto& exchange = std::get<Exchange>(next().operation);
     double start = ready_, seconds = 0;
@@ -66,7 +68,7 @@ class RankClock {
       Link link{hardware_.link_bytes, hardware_.link_hop_bytes, hardware_.link_latency};
       Link network{hardware_.network_bytes, hardware_.network_hop_bytes, hardware_.network_latency};
       for (const Exchange::Message& message : *messages) {
-        start = std::max(start, group[message.peer].ready_);
+        start = std::max(start, ready_of(message.peer));
         const int64_t node = hardware_.node_size, bytes = BytesOf(schedule_, message);
         (node == 0 || message.peer / node == rank_ / node ? link : network)
             .Add(message.peer, bytes);
@@ -81,6 +83,7 @@ class RankClock {
   }
 
   double busy() const { return busy_; }  // In the last round played.
+  double ready() const { return ready_; }
   double end() const { return std::ranges::max(free_); }
   double pairs() const { return pairs_; }
   int64_t sent_bytes() const { return sent_bytes_; }
@@ -170,7 +173,7 @@ class RankClock {
       const double wasted =
           Real(query_rows + key_rows) * Real(kernel.tile > 0 ? kernel.tile : hardware_.tile) / 2;
       pairs_ += useful;
-      kernel_flops_[i] += useful * Real(problem_.flops_per_pair());
+      kernel_flops_[i] += weight_ * useful * Real(problem_.flops_per_pair());
       seconds += (useful + wasted) * PairSeconds(problem_, hardware_, kernel) *
                      std::max(1.0, Real(kernel.busy_rows) / Real(query_rows)) +
                  Streaming(query_rows * buffer(attend.state.out).row_bytes +
@@ -184,6 +187,7 @@ class RankClock {
   const Hardware& hardware_;
   const KernelChoice& choice_;
   int rank_;
+  double weight_;
   std::span<double> kernel_flops_;  // Of the whole group.
   std::vector<Span>* timeline_;
 
@@ -196,22 +200,24 @@ class RankClock {
 // Every byte crosses the client's link once. The coordinator passes long runs on as they are, but
 // copies what it must cut by head.
 void PriceTensors(std::span<const WireTensor> tensors, std::vector<Port> Schedule::* ports,
-                  std::span<const Schedule> schedules, const Hardware& hardware,
-                  Estimate& estimate) {
-  int64_t sent = 0, routed = 0, copied = 0;
+                  std::span<const Schedule> schedules, const Census& census,
+                  const Hardware& hardware, Estimate& estimate) {
+  int64_t sent = 0;
+  double routed = 0, copied = 0;
   for (const WireTensor& tensor : tensors) sent += tensor.info.bytes();
-  for (const Schedule& schedule : schedules) {
-    for (const Port& port : schedule.*ports) {
+  for (size_t i = 0; i < schedules.size(); ++i) {
+    for (const Port& port : schedules[i].*ports) {
       const WireTensor& tensor = tensors[port.tensor];
-      const Buffer& buffer = schedule.buffers[port.buffer];
-      const int64_t bytes = buffer.tokens.size() * buffer.heads.size() * tensor.row_bytes;
+      const Buffer& buffer = schedules[i].buffers[port.buffer];
+      const double bytes =
+          census.WeightOf(i) * Real(buffer.tokens.size() * buffer.heads.size() * tensor.row_bytes);
       routed += bytes;
       if (!tensor.heads_first && buffer.heads.size() < tensor.heads) copied += bytes;
     }
   }
   estimate.client_bytes += sent;
   estimate.client_seconds +=
-      Real(sent + routed) / 2 / hardware.client_bytes + Real(copied) / hardware.copy_bytes;
+      (Real(sent) + routed) / 2 / hardware.client_bytes + copied / hardware.copy_bytes;
 }
 
 }  // namespace
@@ -236,34 +242,51 @@ std::map<std::string, double> KernelShares(const Estimate& estimate, const Hardw
 }
 
 Estimate Predict(const Problem& problem, std::span<const Schedule> schedules,
-                 const Hardware& hardware, std::vector<Span>* timeline) {
+                 const Hardware& hardware, std::vector<Span>* timeline, const Census& census) {
   Estimate estimate;
   estimate.kernel_flops.resize(hardware.kernels.size());
   const KernelChoice choice(problem, hardware.kernels);
   std::vector<RankClock> group;
-  for (const Schedule& schedule : schedules) {
-    group.emplace_back(problem, schedule, hardware, choice, static_cast<int>(group.size()),
-                       estimate.kernel_flops, timeline);
-    estimate.workspace_bytes = std::max(estimate.workspace_bytes, schedule.workspace_bytes);
+  group.reserve(schedules.size());
+  for (size_t i = 0; i < schedules.size(); ++i) {
+    group.emplace_back(problem, schedules[i], hardware, choice, census.RankOf(i),
+                       census.WeightOf(i), estimate.kernel_flops, timeline);
+    estimate.workspace_bytes = std::max(estimate.workspace_bytes, schedules[i].workspace_bytes);
   }
   estimate.round_seconds.resize(schedules.front().rounds);
   for (int round = 0; round < schedules.front().rounds; ++round) {
-    for (RankClock& rank : group) rank.PlayUntilExchange(round);
+    double latest = 0;  // A peer that is not in the census is taken to be as late as any.
     for (RankClock& rank : group) {
-      rank.PlayRest(round, group);
+      rank.PlayUntilExchange(round);
+      latest = std::max(latest, rank.ready());
+    }
+    for (RankClock& rank : group) {
+      rank.PlayRest(round,
+                    [&](int peer) { return census.ranks.empty() ? group[peer].ready() : latest; });
       estimate.round_seconds[round] = std::max(estimate.round_seconds[round], rank.busy());
     }
   }
-  double pairs = 0, most_pairs = 0;
-  for (const RankClock& rank : group) {
-    estimate.run_seconds = std::max(estimate.run_seconds, rank.end());
-    estimate.transport_bytes += rank.sent_bytes();
-    pairs += rank.pairs();
-    most_pairs = std::max(most_pairs, rank.pairs());
+  double world = 0, most_pairs = 0, sent = 0, all_schedules = 0, largest_schedule = 0;
+  for (size_t i = 0; i < group.size(); ++i) {
+    estimate.run_seconds = std::max(estimate.run_seconds, group[i].end());
+    world += census.WeightOf(i);
+    sent += census.WeightOf(i) * Real(group[i].sent_bytes());
+    most_pairs = std::max(most_pairs, group[i].pairs());
+    const double bytes = Real(BookkeepingBytes(schedules[i]));
+    all_schedules += census.WeightOf(i) * bytes;
+    largest_schedule = std::max(largest_schedule, bytes);
   }
-  if (pairs > 0) estimate.balance = most_pairs * Real(std::ssize(group)) / pairs;
-  PriceTensors(problem.inputs, &Schedule::inputs, schedules, hardware, estimate);
-  PriceTensors(problem.outputs, &Schedule::outputs, schedules, hardware, estimate);
+  estimate.transport_bytes = std::llround(sent);
+  if (most_pairs > 0)
+    estimate.balance =
+        std::max(1.0, most_pairs * world * Real(problem.flops_per_pair()) / CountFlops(problem));
+  // A rank derives its backward schedule from all the forward ones. Building one takes more than
+  // it.
+  estimate.bookkeeping_bytes =
+      problem.BookkeepingBytes() +
+      std::llround(3 * largest_schedule + (problem.is_backward() ? all_schedules / 2 : 0));
+  PriceTensors(problem.inputs, &Schedule::inputs, schedules, census, hardware, estimate);
+  PriceTensors(problem.outputs, &Schedule::outputs, schedules, census, hardware, estimate);
   return estimate;
 }
 

@@ -22,10 +22,21 @@ struct Estimate {
   int64_t transport_bytes = 0;
   int64_t client_bytes = 0;
   int64_t workspace_bytes = 0;        // The largest rank's.
+  int64_t bookkeeping_bytes = 0;      // For the problem and the schedule, on any rank.
   std::vector<double> round_seconds;  // The most that any rank is busy in each round.
   std::vector<double> kernel_flops;   // By the index in Hardware::kernels.
 
   double seconds() const { return run_seconds + client_seconds; }
+  int64_t memory_bytes() const { return workspace_bytes + bookkeeping_bytes; }
+};
+
+// Whose some schedules are, if they are not all of a group's.
+struct Census {
+  std::vector<int> ranks;       // In order.
+  std::vector<double> weights;  // How many ranks each stands for.
+
+  int RankOf(size_t index) const { return ranks.empty() ? static_cast<int>(index) : ranks[index]; }
+  double WeightOf(size_t index) const { return weights.empty() ? 1 : weights[index]; }
 };
 
 // For one query and one key of one head.
@@ -36,7 +47,8 @@ std::map<std::string, double> KernelShares(const Estimate& estimate, const Hardw
 
 // Also appends the predicted steps to `timeline`, if it is given.
 Estimate Predict(const Problem& problem, std::span<const Schedule> schedules,
-                 const Hardware& hardware, std::vector<Span>* timeline = nullptr);
+                 const Hardware& hardware, std::vector<Span>* timeline = nullptr,
+                 const Census& census = {});
 
 }  // namespace ringfold
 

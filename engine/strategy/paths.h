@@ -4,8 +4,7 @@
 #include <algorithm>
 #include <span>
 
-#include "engine/schedule/schedule.h"
-#include "engine/strategy/hardware.h"
+#include "engine/strategy/cost_model.h"
 
 namespace ringfold {
 
@@ -15,11 +14,12 @@ struct PathSeconds {
 
 // Predicts a client's upload and download when they go round the coordinator.
 inline PathSeconds PredictPaths(const Problem& problem, std::span<const Schedule> schedules,
-                                const Hardware& hardware) {
+                                const Hardware& hardware, const Census& census = {}) {
   // A GPU's rate of copying is of its own memory. From the host's it is about this.
   constexpr double kMostHostBytes = 10e9;
   double all = 0, most = 0;
-  for (const Schedule& schedule : schedules) {
+  for (size_t i = 0; i < schedules.size(); ++i) {
+    const Schedule& schedule = schedules[i];
     int64_t bytes = 0;
     const auto add = [&](const WireTensor& wire, const Port& port) {
       const Buffer& buffer = schedule.buffers[port.buffer];
@@ -27,7 +27,7 @@ inline PathSeconds PredictPaths(const Problem& problem, std::span<const Schedule
     };
     for (const Port& port : schedule.inputs) add(problem.inputs[port.tensor], port);
     for (const Port& port : schedule.outputs) add(problem.outputs[port.tensor], port);
-    all += static_cast<double>(bytes);
+    all += census.WeightOf(i) * static_cast<double>(bytes);
     most = std::max(most, static_cast<double>(bytes));
   }
   // Each worker has a stream of its own. Where streams share the cores, only a hop of two is saved.

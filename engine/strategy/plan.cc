@@ -72,7 +72,7 @@ absl::StatusOr<std::vector<Strategy>> Candidates(const Problem& problem, Strateg
 }
 
 bool Fits(const Estimate& estimate, const Hardware& hardware) {
-  return hardware.memory_bytes == 0 || estimate.workspace_bytes <= hardware.memory_bytes;
+  return hardware.memory_bytes == 0 || estimate.memory_bytes() <= hardware.memory_bytes;
 }
 
 bool IsBetter(const Estimate& candidate, const Estimate* best, const Hardware& hardware) {
@@ -93,8 +93,8 @@ absl::StatusOr<Plan> ChoosePlan(const Problem& problem, Strategy strategy, int w
   for (const Strategy candidate : candidates) {
     Plan plan{candidate, PlanAllRanks(problem, candidate, world)};
     plan.estimate = Predict(problem, plan.schedules, hardware);
-    if (plan.estimate.workspace_bytes < least_bytes) {
-      least_bytes = plan.estimate.workspace_bytes;
+    if (plan.estimate.memory_bytes() < least_bytes) {
+      least_bytes = plan.estimate.memory_bytes();
       leanest = candidate;
     }
     if (IsBetter(plan.estimate, best ? &best->estimate : nullptr, hardware)) best = std::move(plan);

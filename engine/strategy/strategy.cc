@@ -14,8 +14,6 @@ std::string Strategy::Label() const {
                             : std::string(kNames[kind]);
 }
 
-namespace {
-
 Planner MakeForwardPlanner(const Problem& problem, Strategy strategy, int world) {
   if (problem.kind == Problem::Kind::kMerge) return MergeRows(problem, world);
   int degree = 1;
@@ -43,6 +41,8 @@ Planner MakeForwardPlanner(const Problem& problem, Strategy strategy, int world)
   }
   return RingOfTeams(problem, DealZigzag(problem, world / degree), degree);
 }
+
+namespace {
 
 std::vector<Schedule> AllRanks(const Planner& planner, int world) {
   std::vector<Schedule> schedules;

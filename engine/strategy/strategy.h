@@ -46,6 +46,9 @@ using Planner = std::function<Schedule(int rank)>;
 // it.
 Planner MakePlanner(const Problem& problem, Strategy strategy, int world);
 
+// The same, but for a backward problem it gives what DeriveBackward starts from.
+Planner MakeForwardPlanner(const Problem& problem, Strategy strategy, int world);
+
 std::vector<Schedule> PlanAllRanks(const Problem& problem, Strategy strategy, int world);
 
 // The degree of a hybrid when none is given. It depends on no measurement, so that results repeat.

@@ -11,6 +11,7 @@
 #include "engine/schedule/verifier.h"
 #include "engine/strategy/crew.h"
 #include "engine/strategy/plan.h"
+#include "engine/strategy/sample.h"
 #include "gmock/gmock.h"
 #include "tests/support/local_group.h"
 
@@ -227,6 +228,44 @@ TEST(PlanTest, AutoTakesASlowerPlanIfOnlyThatFits) {
   const absl::Status refusal = ChoosePlan(problem, {}, 16, hardware).status();
   EXPECT_EQ(refusal.code(), absl::StatusCode::kResourceExhausted);
   EXPECT_THAT(refusal.message(), testing::HasSubstr("1.0 MiB"));
+}
+
+TEST(PlanTest, ASampleOfTheRanksPredictsWhatAllDo) {
+  constexpr int kWorld = 128;
+  const Hardware hardware = HardwareNamed("h100-infiniband").value_or(Hardware{});
+  for (const AttendOptions& options :
+       {AttendOptions{}, kCausal, {.causal = true, .window_left = 30'000}}) {
+    const reference::Case forward = MakeOutline({.queries = 4 << 20,
+                                                 .heads = 32,
+                                                 .kv_heads = 8,
+                                                 .head_dim = 128,
+                                                 .dtype = DType::kBFloat16},
+                                                options);
+    for (const Problem& problem :
+         {forward.ToProblem(), reference::BackwardOutline(forward).ToProblem()}) {
+      const auto candidates = Candidates(problem, {}, kWorld);
+      for (const Strategy strategy : *candidates) {
+        SCOPED_TRACE(absl::StrCat(strategy.Label(), problem.is_backward() ? " backward " : " ",
+                                  forward.ToString()));
+        const auto [schedules, census] = PlanSample(problem, strategy, kWorld);
+        const Estimate all = Predict(problem, PlanAllRanks(problem, strategy, kWorld), hardware),
+                       some = Predict(problem, schedules, hardware, nullptr, census);
+        const double slack = problem.is_backward() ? 0.25 : 0.1;
+        const auto expect_near = [&](auto got, auto wanted, std::string_view name) {
+          const auto exact = static_cast<double>(wanted);
+          EXPECT_NEAR(static_cast<double>(got), exact, slack * exact) << name;
+        };
+        // There, a window's gradients go home to the few members at a team's edge.
+        const bool has_hot_spots =
+            problem.is_backward() && options.window_left > 0 && strategy.kind == Strategy::kHybrid;
+        if (!has_hot_spots) expect_near(some.run_seconds, all.run_seconds, "time");
+        expect_near(some.client_seconds, all.client_seconds, "transfer");
+        expect_near(some.balance, all.balance, "balance");
+        expect_near(some.transport_bytes, all.transport_bytes, "traffic");
+        expect_near(some.memory_bytes(), all.memory_bytes(), "memory");
+      }
+    }
+  }
 }
 
 TEST(CrewTest, GrowsWithTheWorkUntilItIsTheGroup) {

@@ -17,7 +17,7 @@
 #include "kernels/cpu/host_memory.h"
 #include "kernels/cpu/merge.h"
 #include "kernels/cpu/survey.h"
-#include "kernels/cpu/tiling.h"
+#include "kernels/cpu/sweep.h"
 
 namespace ringfold::cpu {
 namespace {
@@ -77,10 +77,10 @@ class CpuWorkspace final : public Workspace {
 
   void Launch(const Attend& attend, Portion portion) override {
     Queue([this, &attend, portion] {
-      if (portion.first()) tiling_.emplace(at_, attend);
-      if (!tiling_) return;
-      tiling_->Run(portion, team_);
-      if (portion.last()) tiling_.reset();
+      if (portion.first()) sweep_.emplace(at_, attend);
+      if (!sweep_) return;
+      sweep_->Run(portion, team_);
+      if (portion.last()) sweep_.reset();
     });
   }
 
@@ -252,7 +252,7 @@ class CpuWorkspace final : public Workspace {
   const Addresses at_;
   Stream& stream_;
   Team& team_;
-  std::optional<Tiling> tiling_;  // Of the Attend under way. Only the stream touches it.
+  std::optional<Sweep> sweep_;  // Of the Attend under way. Only the stream touches it.
 };
 
 class CpuBackend final : public Backend {

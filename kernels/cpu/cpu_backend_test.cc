@@ -130,6 +130,24 @@ TEST_P(KernelTest, ManyTilesGiveTheSameBitsOnAnyThreadsAndPortions) {
   }
 }
 
+TEST(SweepTest, ManyWindowsGiveTheSameBitsInAnyPortions) {
+  Case documents = MakeCase({.batch = 0, .queries = 40'000, .head_dim = 1}, kCausal);
+  reference::AddBoundaries(documents, "cu_seqlens_q", std::vector<int64_t>(20'000, 2));
+  // With so many heads, a tile has one token.
+  const Case tall =
+      MakeCase({.queries = 600, .keys = 3, .heads = 768, .kv_heads = 1, .head_dim = 1});
+  for (const Case& c :
+       {documents, tall, Oracle::MakeBackward(tall),
+        MakeCase({.queries = 5, .keys = 2'200'000, .head_dim = 1}),
+        Oracle::MakeBackward(MakeCase({.queries = 3, .keys = 600'000, .head_dim = 1}, kCausal))}) {
+    test::LocalGroup group(test::MakeLocalTransports(1), [](int) { return CreateBackend(2); });
+    const reference::Outputs whole = group.Attend(c, {Strategy::kRing}),
+                             cut = group.Attend(c, {Strategy::kRing}, 13);
+    EXPECT_EQ(Oracle(c).Judge(whole), "") << c.ToString();
+    EXPECT_TRUE(cut.out.data == whole.out.data && cut.dk.data == whole.dk.data) << c.ToString();
+  }
+}
+
 TEST_P(KernelTest, StackingTilesChangesNoBit) {
   for (int seed = 0; seed < 20; ++seed) {
     const Case c = reference::RandomCase(

@@ -35,48 +35,47 @@ bool Continues(const WaveBlock& last, const WaveBlock& next) {
 
 }  // namespace
 
-Tiling::Tiling(const Addresses& addresses, const Attend& attend)
+TileSize TileSize::For(const Problem& problem, Range heads) {
+  const bool backward = problem.is_backward();
+  const int64_t row_bytes = 2 * problem.flops_per_pair();  // A float for each multiply-add.
+  // Except on small heads, AMX is three times as fast. Its cores have 2 MiB of L2, and its panels
+  // have 32 or 96 rows.
+  const bool has_amx = problem.flops_per_pair() >= kLeastPairFlops && UsesAmx();
+  const int64_t bytes = backward ? kBackwardTileBytes : kTileBytes * (has_amx ? 2 : 1),
+                flops = kTileFlops * (has_amx ? 3 : 1), multiple = kRowMultiple * (has_amx ? 2 : 1);
+  const int64_t rows = std::clamp(bytes / row_bytes / multiple * multiple, multiple, kMostRows);
+  const int64_t group = std::min(problem.group(), heads.size());
+  const int64_t keys = RoundUp(
+      CeilDiv(flops, std::max(rows, group) * std::max(kLeastPairFlops, problem.flops_per_pair())),
+      kKeyMultiple);
+  return {std::max<int64_t>(1, rows / group), backward ? std::min(keys, kBackwardKeys) : keys};
+}
+
+Tiling::Tiling(const Addresses& addresses, const Attend& attend, TileSize size,
+               std::span<const Block> blocks)
     : at_(addresses),
       problem_(addresses.problem()),
       attend_(attend),
       heads_(HeadsOf(problem_, addresses.schedule(), attend)),
       kv_heads_(problem_.KvHeadsOf(heads_)) {
-  if (heads_.empty()) return;
   const bool backward = problem_.is_backward();
-  const int64_t row_bytes = 2 * problem_.flops_per_pair();  // A float for each multiply-add.
-  // Except on small heads, AMX is three times as fast. Its cores have 2 MiB of L2, and its panels
-  // have 32 or 96 rows.
-  const bool has_amx = problem_.flops_per_pair() >= kLeastPairFlops && UsesAmx();
-  const int64_t bytes = backward ? kBackwardTileBytes : kTileBytes * (has_amx ? 2 : 1),
-                flops = kTileFlops * (has_amx ? 3 : 1), multiple = kRowMultiple * (has_amx ? 2 : 1);
-  const int64_t rows = std::clamp(bytes / row_bytes / multiple * multiple, multiple, kMostRows);
-  const int64_t group = std::min(problem_.group(), heads_.size());
-  const int64_t most_tokens = std::max<int64_t>(1, rows / group);
-  const int64_t most_keys = RoundUp(
-      CeilDiv(flops, std::max(rows, group) * std::max(kLeastPairFlops, problem_.flops_per_pair())),
-      kKeyMultiple);
   const int64_t most_stacked = backward ? 1 : MostStackedTiles();
-
-  const Buffer &queries = at_.buffer(attend.queries), &keys = at_.buffer(attend.key_values);
-  for (const WaveBlock& patch :
-       backward ? CutIntoCells(BlocksOf(problem_, queries.tokens, keys.tokens), most_tokens,
-                               std::min(most_keys, kBackwardKeys))
-                : CutIntoPatches(problem_, BlocksOf(problem_, queries.tokens, keys.tokens),
-                                 most_tokens, most_keys, keys.resident)) {
+  for (const WaveBlock& patch : backward ? CutIntoCells(blocks, size.tokens, size.keys)
+                                         : CutIntoPatches(problem_, blocks, size.tokens, size.keys,
+                                                          at_.buffer(attend.key_values).resident)) {
     if (!backward && patch.queries.size() <= kMostNarrowQueries) {
       AddSplits(patch);
     } else {
       AddToStack(patch, most_stacked);
     }
   }
-  // Loading a row or a key costs about as much as a few pairs.
-  const auto work_of = [&](const Block& patch) {
-    return patch.pairs() + 16 * patch.queries.size() + 8 * patch.keys.size() / group;
-  };
-  for (const Block& split : splits_) work_before_.push_back(work_before_.back() + work_of(split));
+  const int64_t group = std::min(problem_.group(), heads_.size());
+  for (const Block& split : splits_)
+    work_before_.push_back(work_before_.back() + WorkOf(split, group));
   for (const Range stack : stacks_) {
     work_before_.push_back(work_before_.back());
-    for (int64_t i = stack.begin; i < stack.end; ++i) work_before_.back() += work_of(patches_[i]);
+    for (int64_t i = stack.begin; i < stack.end; ++i)
+      work_before_.back() += WorkOf(patches_[i], group);
   }
 }
 
@@ -100,21 +99,19 @@ void Tiling::AddSplits(const WaveBlock& patch) {
   }
 }
 
-void Tiling::Run(Portion portion, Team& team) const {
-  const Range tasks{FirstTaskOf(portion.index, portion.count),
-                    FirstTaskOf(portion.index + 1, portion.count)};
+void Tiling::RunUntil(double fraction, Team& team) {
+  const Range tasks{tasks_done_, std::max(tasks_done_, TasksBefore(fraction))};
+  tasks_done_ = tasks.end;
   const int64_t splits = std::ssize(splits_);
   RunSplits(Intersect(tasks, {0, splits}), team);
   if (tasks.end > splits)
     RunTiles({std::max<int64_t>(0, tasks.begin - splits), tasks.end - splits}, team);
 }
 
-int64_t Tiling::FirstTaskOf(int64_t portion, int64_t portions) const {
+int64_t Tiling::TasksBefore(double fraction) const {
   const int64_t splits = std::ssize(splits_);
-  const auto before =
-      static_cast<int64_t>(static_cast<double>(work_before_.back()) * static_cast<double>(portion) /
-                           static_cast<double>(portions));
-  if (portion == portions || before >= work_before_.back())
+  const auto before = static_cast<int64_t>(static_cast<double>(work_before_.back()) * fraction);
+  if (fraction >= 1 || before >= work_before_.back())
     return splits + std::ssize(patches_) * kv_heads_.size();
   const auto next = std::ranges::upper_bound(work_before_, before);
   const int64_t index = next - 1 - work_before_.begin();

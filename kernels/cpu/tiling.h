@@ -1,9 +1,10 @@
-// Cuts an Attend step into tiles, which threads share and portions are made of, and runs them.
+// Cuts some blocks of an Attend step into tiles, which threads share, and runs them.
 
 #ifndef RINGFOLD_KERNELS_CPU_TILING_H_
 #define RINGFOLD_KERNELS_CPU_TILING_H_
 
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "engine/problem/patches.h"
@@ -12,6 +13,18 @@
 #include "kernels/cpu/tile.h"
 
 namespace ringfold::cpu {
+
+// The largest tile of a step.
+struct TileSize {
+  int64_t tokens = 0, keys = 0;
+
+  static TileSize For(const Problem& problem, Range heads);
+};
+
+// What some queries and keys cost, in pairs. Loading a row or a key costs about as much as a few.
+inline int64_t WorkOf(const Block& block, int64_t group) {
+  return block.pairs() + 16 * block.queries.size() + 8 * block.keys.size() / group;
+}
 
 // The cut depends on neither threads nor portions, so neither changes a bit of the result.
 //
@@ -23,10 +36,12 @@ namespace ringfold::cpu {
 // run several of one head as one tile, and so load the keys once. That changes no bit either.
 class Tiling {
  public:
-  // Both arguments must outlive it.
-  Tiling(const Addresses& addresses, const Attend& attend);
+  // `addresses` and `attend` must outlive it. `blocks` are in ForEachBlock's order.
+  Tiling(const Addresses& addresses, const Attend& attend, TileSize size,
+         std::span<const Block> blocks);
 
-  void Run(Portion portion, Team& team) const;
+  // Goes on until that fraction of the work is done.
+  void RunUntil(double fraction, Team& team);
 
  private:
   // Tasks of one stack and head, which run as one tile.
@@ -38,7 +53,7 @@ class Tiling {
   void AddSplits(const WaveBlock& patch);
   void AddToStack(const WaveBlock& patch, int64_t most_stacked);
   // Tasks are counted with the splits first.
-  int64_t FirstTaskOf(int64_t portion, int64_t portions) const;
+  int64_t TasksBefore(double fraction) const;
   void RunSplits(Range splits, Team& team) const;
   void RunSplit(const Block& split, float* partial, const std::byte* later_keys) const;
   void MergeSplit(const Block& split, const float* partial) const;
@@ -55,6 +70,7 @@ class Tiling {
   std::vector<WaveBlock> patches_;
   std::vector<Range> stacks_;
   std::vector<int64_t> work_before_ = {0};  // Each split, each stack, and the end.
+  int64_t tasks_done_ = 0;
 };
 
 }  // namespace ringfold::cpu

@@ -24,13 +24,14 @@ Format ReadFormat(const v1::Format& message) {
   return format;
 }
 
-AttendOptions ReadOptions(const v1::AttendOptions& message) {
+AttendOptions ReadOptions(const v1::AttendOptions& message, std::optional<int64_t> memory_limit) {
   AttendOptions options{.format = ReadFormat(message.format()),
                         .causal = message.causal(),
                         .diagonal_offset = message.diagonal_offset(),
                         .softcap = message.softcap(),
                         .dropout = message.dropout(),
-                        .seed = message.seed()};
+                        .seed = message.seed(),
+                        .memory_limit = memory_limit};
   if (message.has_scale()) options.scale = message.scale();
   if (message.window().has_left()) options.window_left = message.window().left();
   if (message.window().has_right()) options.window_right = message.window().right();
@@ -52,7 +53,7 @@ absl::Status ReadStep(const rpc::StepSpec& spec, Request& request) {
   if (header.options().strategy() != v1::STRATEGY_UNSPECIFIED ||
       header.options().ulysses_degree() != 0)
     return Invalid("a step takes no strategy, since its keys are in place; it takes travel");
-  StepOptions options{ReadOptions(header.options()), ShapeOf(spec.shape())};
+  StepOptions options{ReadOptions(header.options(), std::nullopt), ShapeOf(spec.shape())};
   for (int i = 0; i < spec.contexts_size(); ++i) {
     const rpc::ContextPages& pages = spec.contexts(i);
     ContextPart& part =
@@ -134,7 +135,7 @@ absl::StatusOr<Problem> Request::Build(std::string_view descriptors) const {
   return checked.build(data);
 }
 
-absl::StatusOr<Request> ReadRequest(const rpc::JobSpec& spec) {
+absl::StatusOr<Request> ReadRequest(const rpc::JobSpec& spec, std::optional<int64_t> memory_limit) {
   RETURN_IF_ERROR(CheckKnown(spec));
   const v1::AttendHeader& attention = spec.has_backward() ? spec.backward() : spec.attend();
   const auto& tensors =
@@ -151,7 +152,7 @@ absl::StatusOr<Request> ReadRequest(const rpc::JobSpec& spec) {
   } else {
     const v1::AttendOptions& options = attention.options();
     const auto check = spec.has_backward() ? CheckBackward : CheckAttend;
-    ASSIGN_OR_RETURN(request.checked, check(request.tensors, ReadOptions(options)));
+    ASSIGN_OR_RETURN(request.checked, check(request.tensors, ReadOptions(options, memory_limit)));
     request.strategy = {static_cast<Strategy::Kind>(options.strategy()), options.ulysses_degree()};
     request.reporting = options.reporting();
   }

@@ -14,6 +14,10 @@ namespace ringfold {
 
 namespace rpc = internal::v1;
 
+// A small job has at most so many bytes in all that its ranks take and give, and in any buffer that
+// they exchange.
+inline constexpr int64_t kMostSmallBytes = 1 << 20;
+
 // A client's header, checked.
 struct Request {
   std::vector<TensorInfo> tensors;  // In the header's order.
@@ -29,7 +33,8 @@ struct Request {
   absl::StatusOr<Problem> Build(std::string_view descriptors) const;
 };
 
-absl::StatusOr<Request> ReadRequest(const rpc::JobSpec& spec);
+absl::StatusOr<Request> ReadRequest(const rpc::JobSpec& spec,
+                                    std::optional<int64_t> memory_limit = std::nullopt);
 
 // A newer client's option must be refused, not ignored: it may change the result.
 absl::Status CheckKnown(const google::protobuf::Message& message);

@@ -1,10 +1,12 @@
 #include "server/common/shared_region.h"
 
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <filesystem>
 
 #include "absl/strings/ascii.h"
 #include "engine/base/status.h"
@@ -55,6 +57,23 @@ absl::StatusOr<std::unique_ptr<SharedRegion>> SharedRegion::Open(const std::stri
   return region;
 }
 
+void SharedRegion::RemoveOrphans(const std::string& folder) {
+  namespace fs = std::filesystem;
+  std::error_code error;
+  for (fs::directory_iterator entry(folder, error); entry != fs::directory_iterator();
+       entry.increment(error)) {
+    if (!IsRegionName(entry->path().filename().native())) continue;
+    const fs::file_status status = entry->symlink_status(error);
+    if (!is_regular_file(status) ||
+        (status.permissions() & fs::perms::sticky_bit) == fs::perms::none)
+      continue;
+    const int fd = open(entry->path().c_str(), O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK);
+    if (fd < 0) continue;
+    if (flock(fd, LOCK_EX | LOCK_NB) == 0) unlink(entry->path().c_str());
+    close(fd);
+  }
+}
+
 SharedRegion::~SharedRegion() {
   if (fd_ >= 0) close(fd_);
 }
@@ -77,6 +96,11 @@ absl::Status SharedRegion::CheckWhole() const {
   if (facts.st_size - offset_ >= bytes_) return absl::OkStatus();
   return Failure(
       absl::StrCat("has ", facts.st_size, " bytes, too few for ", bytes_, " at offset ", offset_));
+}
+
+int64_t SharedRegion::FilledBytes() const {
+  struct stat facts = {};
+  return fstat(fd_, &facts) == 0 ? facts.st_blocks * S_BLKSIZE : 0;
 }
 
 absl::Status SharedRegion::Failure(std::string_view what) const {

@@ -21,6 +21,9 @@ class SharedRegion {
   static absl::StatusOr<std::unique_ptr<SharedRegion>> Open(const std::string& folder,
                                                             const v1::SharedBytes& place,
                                                             int64_t bytes);
+  // Removes the regions whose clients asked for that and are gone.
+  static void RemoveOrphans(const std::string& folder);
+
   SharedRegion(const SharedRegion&) = delete;
   SharedRegion& operator=(const SharedRegion&) = delete;
   ~SharedRegion();
@@ -30,6 +33,8 @@ class SharedRegion {
   absl::Status Write(int64_t offset, std::span<const std::byte> from) const;
   // A write would grow a region that has shrunk, so call this before writing much.
   absl::Status CheckWhole() const;
+  // How much of the whole file has been written.
+  int64_t FilledBytes() const;
 
  private:
   SharedRegion(const v1::SharedBytes& place, int64_t bytes, int fd)

@@ -9,6 +9,7 @@
 #include "server/coordinator/group.h"
 #include "server/coordinator/job.h"
 #include "server/coordinator/producers.h"
+#include "server/coordinator/region_sweeper.h"
 #include "server/telemetry/metrics.h"
 
 namespace ringfold {
@@ -43,6 +44,7 @@ class Coordinator {
                double seconds);
 
   const std::string shared_folder_;
+  const RegionSweeper sweeper_{shared_folder_};
   Metrics metrics_;
   Admission planning_;
   Group group_;

@@ -30,8 +30,8 @@ absl::Status Epoch::Abort(const absl::Status& reason) {
     if (!status_.ok()) return status_;
     status_ = reason;
   }
-  for (const auto& member : members_) member->Dismiss();
   sequencer_.Abort(reason);
+  for (const auto& member : members_) member->Dismiss();
   return reason;
 }
 

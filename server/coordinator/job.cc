@@ -11,6 +11,7 @@
 #include "engine/problem/visibility.h"
 #include "engine/strategy/crew.h"
 #include "proto/chunk_order.h"
+#include "proto/rpc.h"
 
 namespace ringfold {
 namespace {
@@ -42,9 +43,13 @@ class Job {
     RETURN_IF_ERROR(Timed(&Job::ReceiveDescriptors, seconds_.upload));
     RETURN_IF_ERROR(Timed(&Job::MakePlan, seconds_.plan));
     RETURN_IF_ERROR(Timed(&Job::Admit, seconds_.queue));
-    RETURN_IF_ERROR(Timed(&Job::Upload, seconds_.upload));
-    RETURN_IF_ERROR(Timed(&Job::Compute, seconds_.compute));
-    return Timed(&Job::Download, seconds_.download);
+    absl::Status status = Timed(&Job::Upload, seconds_.upload);
+    if (status.ok()) status = Timed(&Job::Compute, seconds_.compute);
+    if (status.ok()) status = Timed(&Job::Download, seconds_.download);
+    if (!absl::IsUnavailable(status) || context_.epoch.status().ok() ||
+        context_.epoch.sequencer().interrupted().value_or(id_) != id_)
+      return status;
+    return absl::UnavailableError(absl::StrCat(status.message(), ", ", kFailedOnRequest));
   }
 
   void Record() {
@@ -90,12 +95,11 @@ class Job {
   // About what the descriptors and the plan will take here. A mere header can name millions of
   // sequences, so such calls take turns.
   int64_t PlanningBytes() const {
-    constexpr int64_t kSequenceBytes = 256;
-    int64_t bytes = 0;
-    for (const TensorInfo& tensor : request_.tensors)
-      bytes += tensor.rank() == 4 ? tensor.shape[0] * kSequenceBytes / 3 : 0;
-    for (const TensorInfo& tensor : request_.checked.descriptors) {
-      bytes += 2 * tensor.bytes() + (tensor.rank() == 1 ? tensor.shape[0] * kSequenceBytes : 0);
+    int64_t bytes = request_.checked.most_bookkeeping_bytes;
+    if (start_.spec().has_merge()) {
+      for (const TensorInfo& tensor : request_.tensors)
+        bytes += tensor.rank() == 4 ? tensor.shape[0] * 64 : 0;
+      for (const TensorInfo& tensor : request_.checked.descriptors) bytes += 64 * tensor.bytes();
     }
     return std::min(bytes, kPlanningBytes);
   }
@@ -197,6 +201,8 @@ class Job {
     std::ranges::transform(plan_.schedules, workspaces_.begin() + crew_.begin,
                            &Schedule::workspace_bytes);
     for (const int64_t bytes : workspaces_) summary_.add_ranks()->set_workspace_bytes(bytes);
+    for (int64_t rank = crew_.begin; rank < crew_.end; ++rank)
+      workspaces_[rank] += plan_.estimate.bookkeeping_bytes;
     return transfers_.emplace(request_, problem_, plan_.schedules, context_.detours, call_, *this)
         .Announce();
   }
@@ -244,7 +250,7 @@ class Job {
   Problem problem_;
   Plan plan_;
   Range crew_;
-  std::vector<int64_t> workspaces_;  // Bytes, by rank.
+  std::vector<int64_t> workspaces_;  // Bytes, by rank, with the bookkeeping.
   std::optional<Transfers> transfers_;
 };
 
@@ -252,7 +258,7 @@ class Job {
 
 absl::Status RunJob(const JobContext& context, const rpc::JobSpec& spec, Call& call,
                     JobRecord& record) {
-  ASSIGN_OR_RETURN(const Request request, ReadRequest(spec));
+  ASSIGN_OR_RETURN(const Request request, ReadRequest(spec, context.hardware.memory_bytes));
   Job job(context, spec, request, call, record);
   absl::Status status = job.Run();
   job.Record();

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/strings/str_cat.h"
 #include "engine/base/util.h"
 
 namespace ringfold {
@@ -63,6 +64,7 @@ absl::Status Sequencer::Run(int64_t id, Range crew, const Estimate& estimate,
   }
   mutex_.Await(absl::Condition(&has_landed));
   status.Update(status_);
+  status.Update(job.refusal);
   return status;
 }
 
@@ -78,6 +80,9 @@ void Sequencer::OnSliceDone(int rank, const rpc::SliceDone& done) {
                                           done.usage().exposed_communication_seconds());
   usage.set_sent_bytes(usage.sent_bytes() + done.usage().sent_bytes());
   flight.job->summary.mutable_timeline()->MergeFrom(done.spans());
+  if (!done.refusal().empty())
+    flight.job->refusal.Update(
+        absl::ResourceExhaustedError(absl::StrCat("rank ", rank, ": ", done.refusal())));
   if (!done.outputs().empty())
     flight.job->cargo.outputs[rank - flight.job->crew.begin] = done.outputs();
   flight.busy_seconds = std::max(flight.busy_seconds, done.usage().compute_seconds());
@@ -95,8 +100,14 @@ void Sequencer::OnSliceDone(int rank, const rpc::SliceDone& done) {
 void Sequencer::Abort(const absl::Status& reason) {
   const absl::MutexLock lock(mutex_);
   status_.Update(reason);
+  if (!flights_.empty()) interrupted_ = flights_.front().job->id;
   long_ = short_ = {};
   flights_.clear();
+}
+
+std::optional<int64_t> Sequencer::interrupted() {
+  const absl::MutexLock lock(mutex_);
+  return interrupted_;
 }
 
 void Sequencer::Account() {

@@ -6,6 +6,7 @@
 #include <deque>
 #include <functional>
 #include <list>
+#include <optional>
 #include <span>
 #include <utility>
 
@@ -49,6 +50,8 @@ class Sequencer {
 
   // Fails all jobs, present and future.
   void Abort(const absl::Status& reason);
+  // The job of the oldest slice that was in flight then, if any was.
+  std::optional<int64_t> interrupted();
 
  private:
   struct Job;
@@ -66,6 +69,7 @@ class Sequencer {
     Slicer slicer;
     v1::Summary& summary;
     Cargo cargo;
+    absl::Status refusal;  // By a rank that had no memory for a small job.
     int in_flight = 0;
     double done_seconds = 0;  // Predicted.
     double busy_seconds = 0;  // What those slices took on their busiest ranks.
@@ -96,6 +100,7 @@ class Sequencer {
 
   absl::Mutex mutex_;
   absl::Status status_ ABSL_GUARDED_BY(mutex_);
+  std::optional<int64_t> interrupted_ ABSL_GUARDED_BY(mutex_);
   Kind long_ ABSL_GUARDED_BY(mutex_), short_ ABSL_GUARDED_BY(mutex_);
   TimeShare share_ ABSL_GUARDED_BY(mutex_);
   // They land in order, even on different crews. So a rank that hangs soon halts the whole group,

@@ -12,7 +12,6 @@
 namespace ringfold {
 namespace {
 
-constexpr int64_t kMostSmallBytes = kMiB;  // Of all that the ranks take and give.
 constexpr int64_t kSharedAlignment = 64;
 constexpr double kAskSeconds = 0.5;
 
@@ -22,6 +21,17 @@ bool IsSinkTerms(const Problem& problem, int output) {
 
 int64_t HeldBytes(const WireTensor& wire, const Buffer& buffer) {
   return buffer.tokens.size() * buffer.heads.size() * wire.row_bytes;
+}
+
+int64_t LargestExchanged(const Schedule& schedule) {
+  int64_t bytes = 0;
+  for (const Step& step : schedule.steps) {
+    if (step.lane() != kCommunicationLane) continue;
+    ForEachAccess(schedule, step.operation, [&](const Access& access) {
+      bytes = std::max(bytes, schedule.buffers[access.buffer].bytes());
+    });
+  }
+  return bytes;
 }
 
 void AddShard(const WireTensor& wire, const Buffer& buffer,
@@ -143,17 +153,15 @@ absl::Status Transfers::Announce() {
 bool Transfers::IsSmall(const rpc::StartJob& start) const {
   if (is_direct_ || !request_.detours.empty() || request_.transfer.has_shared_results())
     return false;
-  // Where a page cannot be had, only the job should fail, and that takes a reply.
-  for (const rpc::ContextPages& context : start.spec().step().contexts()) {
-    if (context.first_new() < context.pages_size()) return false;
-  }
   auto bytes = static_cast<int64_t>(start.ByteSizeLong() + 256 * problem_.sequences.size());
   for (const Schedule& schedule : schedules_) {
     for (const Port& port : schedule.inputs)
       bytes += HeldBytes(problem_.inputs[port.tensor], schedule.buffers[port.buffer]);
     for (const Port& port : schedule.outputs)
       bytes += HeldBytes(problem_.outputs[port.tensor], schedule.buffers[port.buffer]);
-    if (schedule.workspace_bytes > 16 * kMostSmallBytes) return false;
+    if (schedule.workspace_bytes > 16 * kMostSmallBytes ||
+        LargestExchanged(schedule) > kMostSmallBytes)
+      return false;
   }
   return bytes <= kMostSmallBytes;
 }
@@ -166,6 +174,7 @@ absl::Status Transfers::Upload(Epoch& epoch, rpc::StartJob start, ChunkOrder& or
   RETURN_IF_ERROR(router_->Start(start));
   start.clear_descriptors();
   if (is_direct_) RETURN_IF_ERROR(Place(start));
+  last_asked_ = Now();
 
   absl::Status status = RouteChunks(order);
   if (is_direct_ && !status.ok() && !router_failed_ && !absl::IsUnavailable(status)) {
@@ -185,7 +194,6 @@ absl::Status Transfers::Upload(Epoch& epoch, rpc::StartJob start, ChunkOrder& or
 
 absl::Status Transfers::Place(const rpc::StartJob& start) {
   RETURN_IF_ERROR(router_->Ask().status());  // Only then do all the workers know the ticket.
-  last_asked_ = Now();
   v1::Placement placement;
   placement.set_ticket(start.ticket());
   for (size_t rank = 0; rank < schedules_.size(); ++rank) {
@@ -227,8 +235,16 @@ absl::Status Transfers::RouteChunks(ChunkOrder& order) {
 
 absl::Status Transfers::Watch() {
   RETURN_IF_ERROR(check_());
-  if (!is_direct_ || Now() - last_asked_ < kAskSeconds) return absl::OkStatus();
-  const absl::StatusOr<rpc::Tally> tally = router_->Ask();
+  if (Now() - last_asked_ < kAskSeconds) return absl::OkStatus();
+  int64_t filled = 0;
+  for (const auto& [name, tensor] : request_.detours) {
+    if (!tensor.has_shared()) continue;
+    ASSIGN_OR_RETURN(const auto region,
+                     SharedRegion::Open(detours_.shared_folder, tensor.shared(), 0));
+    filled += region->FilledBytes();
+  }
+  if (filled > filled_bytes_) call_.NoteMoved(filled - std::exchange(filled_bytes_, filled));
+  const absl::StatusOr<rpc::Tally> tally = is_direct_ ? router_->Ask() : rpc::Tally();
   last_asked_ = Now();
   router_failed_ = !tally.ok();
   if (tally.ok())

@@ -46,7 +46,7 @@ class Transfers {
   absl::Status Share(bool is_output, int tensor, const v1::SharedBytes& place);
   absl::Status FillGaps(int output, const v1::SharedBytes& place) const;
   absl::Status CollectChunks(std::span<const int> outputs);
-  // As `check`, and meanwhile it follows what clients move directly.
+  // As `check`, and meanwhile it follows what clients move directly, or write to shared memory.
   absl::Status Watch();
 
   const Request& request_;
@@ -59,7 +59,7 @@ class Transfers {
 
   std::vector<v1::TensorInfo> results_;  // By output.
   std::unique_ptr<Router> router_;
-  int64_t routed_bytes_ = 0, direct_bytes_ = 0;
+  int64_t routed_bytes_ = 0, direct_bytes_ = 0, filled_bytes_ = 0;
   double last_asked_ = 0;
   bool router_failed_ = false;
 };

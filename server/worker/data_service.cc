@@ -1,5 +1,7 @@
 #include "server/worker/data_service.h"
 
+#include <new>
+
 #include "absl/cleanup/cleanup.h"
 #include "engine/base/status.h"
 #include "ringfold/internal/v1/worker.grpc.pb.h"
@@ -34,7 +36,11 @@ class DataService final : public rpc::WorkerService::Service {
   DataService(Session& session, const GroupSecret& secret) : session_(session), secret_(secret) {}
 
   grpc::Status RunJob(grpc::ServerContext* context, JobStream* stream) override {
-    return ToGrpc(Serve(*context, *stream));
+    try {
+      return ToGrpc(Serve(*context, *stream));
+    } catch (const std::bad_alloc&) {
+      return ToGrpc(absl::ResourceExhaustedError("cannot allocate the job's plan or messages"));
+    }
   }
 
  private:

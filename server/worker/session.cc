@@ -45,6 +45,8 @@ absl::Status Session::Connect(const rpc::Form& form) {
   const int world = form.transport_addresses_size();
   RETURN_IF_ERROR(device_.transport->Connect(epoch_, rank_, addresses));
   RETURN_IF_ERROR(reference::CheckExchange(*device_.backend, *device_.transport, rank_, world));
+  ASSIGN_OR_RETURN(auto buffer, device_.backend->NewPage(kMostSmallBytes, {}));
+  stand_in_ = std::make_unique<StandIn>(*device_.backend, std::move(buffer));
   {
     const absl::MutexLock lock(mutex_);
     connected_ = true;
@@ -56,13 +58,11 @@ absl::Status Session::Connect(const rpc::Form& form) {
 }
 
 absl::Status Session::Load(const rpc::SmallJob& small) {
-  ASSIGN_OR_RETURN(const std::shared_ptr<RankJob> job, Open(epoch_, small.start()));
+  ASSIGN_OR_RETURN(const std::shared_ptr<RankJob> job,
+                   Open(epoch_, small.start(), /*is_small=*/true));
   for (const rpc::Data& input : small.inputs())
     RETURN_IF_ERROR(job->Write(input.tensor(), input.bytes()));
-  RETURN_IF_ERROR(job->Tally(/*seal=*/true).status());
-  const absl::MutexLock lock(mutex_);
-  jobs_[small.start().job()].is_small = true;
-  return absl::OkStatus();
+  return job->Tally(/*seal=*/true).status();
 }
 
 absl::Status Session::Run(const rpc::RunSlice& order) {
@@ -101,8 +101,10 @@ absl::Status Session::Conclude(int64_t id, RankJob& job, rpc::SliceDone& done) {
     if (found == jobs_.end()) return absl::OkStatus();
     pages_.merge(found->second.new_pages);
     if (!found->second.is_small) return absl::OkStatus();
+    done.set_refusal(found->second.refusal.message());
     jobs_.erase(found);
   }
+  if (!done.refusal().empty()) return absl::OkStatus();
   absl::Cord outputs;
   for (int output = 0; output < job.outputs(); ++output) {
     RETURN_IF_ERROR(job.Read(output, [&](absl::Cord bytes) {
@@ -147,24 +149,36 @@ absl::StatusOr<PageMemory> Session::FindPages(const rpc::StepSpec& step, Pages& 
   return memory;
 }
 
-absl::StatusOr<std::shared_ptr<RankJob>> Session::Open(int64_t epoch, const rpc::StartJob& start) {
+absl::StatusOr<std::shared_ptr<RankJob>> Session::Open(int64_t epoch, const rpc::StartJob& start,
+                                                       bool is_small) {
   if (const absl::MutexLock lock(mutex_); closed_ || epoch != epoch_ || !connected_)
     return EpochIsOver();
   ASSIGN_OR_RETURN(const Request request, ReadRequest(start.spec()));
   ASSIGN_OR_RETURN(Problem built, request.Build(std::string(start.descriptors())));
   const auto problem = std::make_shared<const Problem>(std::move(built));
   const Strategy strategy{static_cast<Strategy::Kind>(start.strategy()), start.ulysses_degree()};
-  Schedule schedule =
-      MakePlanner(*problem, strategy, start.crew_size())(rank_ - start.first_rank());
-  if (start.has_results_apart()) SetResultApart(schedule);
-  ShiftPeers(schedule, start.first_rank());
+  const auto plan = [&] {
+    Schedule schedule =
+        MakePlanner(*problem, strategy, start.crew_size())(rank_ - start.first_rank());
+    if (start.has_results_apart()) SetResultApart(schedule);
+    ShiftPeers(schedule, start.first_rank());
+    return schedule;
+  };
 
-  Entry entry{.wants_timeline = request.reporting.timeline()};
-  ASSIGN_OR_RETURN(PageMemory pages, FindPages(start.spec().step(), entry.new_pages));
-  ASSIGN_OR_RETURN(std::shared_ptr<Execution> execution,
-                   Execution::Create(problem, std::move(schedule), *device_.backend,
-                                     *device_.transport, std::move(pages)));
-  entry.job = std::make_shared<RankJob>(std::move(execution), request);
+  Entry entry{.wants_timeline = request.reporting.timeline(), .is_small = is_small};
+  auto execution = [&]() -> absl::StatusOr<std::shared_ptr<Execution>> {
+    Schedule schedule = plan();
+    ASSIGN_OR_RETURN(PageMemory pages, FindPages(start.spec().step(), entry.new_pages));
+    return Execution::Create(problem, std::move(schedule), *device_.backend, *device_.transport,
+                             std::move(pages));
+  }();
+  if (is_small && absl::IsResourceExhausted(execution.status())) {
+    entry.refusal = execution.status();
+    entry.new_pages.clear();
+    execution = Execution::Create(problem, StandIn::Fit(plan()), *stand_in_, *device_.transport);
+  }
+  RETURN_IF_ERROR(execution.status());
+  entry.job = std::make_shared<RankJob>(*std::move(execution), request);
   const absl::MutexLock lock(mutex_);
   if (!start.ticket().empty()) tickets_[entry.ticket_digest = Digest(start.ticket())] = start.job();
   return (jobs_[start.job()] = std::move(entry)).job;

@@ -10,6 +10,7 @@
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "server/worker/rank_job.h"
+#include "server/worker/stand_in.h"
 
 namespace ringfold {
 
@@ -32,8 +33,9 @@ class Session {
   absl::Status Follow(const rpc::JoinResponse& order);
 
   // Plans this rank's part of a job and reserves its memory. The job takes slices until it is
-  // dropped.
-  absl::StatusOr<std::shared_ptr<RankJob>> Open(int64_t epoch, const rpc::StartJob& start);
+  // dropped. A small one does even if there is no memory, and is refused with its last.
+  absl::StatusOr<std::shared_ptr<RankJob>> Open(int64_t epoch, const rpc::StartJob& start,
+                                                bool is_small = false);
   absl::StatusOr<std::shared_ptr<RankJob>> Redeem(std::string_view ticket);
   void Drop(int64_t id);
 
@@ -52,6 +54,7 @@ class Session {
     std::string ticket_digest;
     Pages new_pages;  // They join the others once the job has run.
     bool wants_timeline = false, is_small = false;
+    absl::Status refusal;
   };
 
   absl::Status Connect(const rpc::Form& form);
@@ -64,6 +67,7 @@ class Session {
   const int rank_;
   const Device device_;
   const Report report_;
+  std::unique_ptr<StandIn> stand_in_;  // Once connected.
 
   absl::Mutex mutex_;
   std::deque<int64_t> slices_ ABSL_GUARDED_BY(mutex_);  // The sequence numbers of those under way.

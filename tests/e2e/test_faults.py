@@ -13,7 +13,7 @@ import pytest
 from helpers import FIXED, check, compute_seconds, qkv
 
 from tests.support.reference import Options
-from tests.support.service import is_gone, run_json, serve, wait_for
+from tests.support.service import PROGRAM, is_gone, run_json, serve, start, wait_for
 from tests.support.wire import open_channel, request, result_of, start_stream
 
 PHASES = ["plan", "queue", "upload", "compute", "download"]
@@ -153,6 +153,18 @@ def test_the_client_rides_out_a_fault_by_default(group, save, call):
     os.kill(group.worker_pids()[0], signal.SIGSTOP)
     check(qkv(), Options(), call("attend", save(qkv()), "--strategy=ring", on=group))
     assert group.status()["epoch"] > epoch
+
+
+def test_the_client_does_not_retry_a_request_that_ends_two_epochs(group):
+    command = [PROGRAM, "bench", "--tokens=1M", "--heads=1", "--head-dim=1", "--strategies=ring"]
+    with start(*command, "--retries=20", "--server", group.address) as bench:
+        for _ in range(2):
+            epoch, before = group.status()["epoch"], compute_seconds(group)
+            wait_for(lambda before=before: compute_seconds(group) > before)
+            os.kill(group.worker_pids()[1], signal.SIGKILL)
+            group.await_epoch_after(epoch)
+        assert bench.process.wait(60) == 1
+        assert "not retried" in bench.log.read_text()
 
 
 @contextlib.contextmanager

@@ -1,11 +1,13 @@
 import json
 import os
+import resource
+import subprocess
 
 import numpy as np
 import pytest
 from helpers import qkv
 
-from tests.support.service import STRATEGIES, run, run_json, serve
+from tests.support.service import PROGRAM, STRATEGIES, run, run_json, serve
 
 RATES = {
     "flops": 1e9,
@@ -31,6 +33,30 @@ def test_the_table_covers_every_strategy_without_a_server():
     assert done.returncode == 0, done.stderr
     assert done.stdout.startswith("Simulated")
     assert all(strategy in done.stdout for strategy in STRATEGIES)
+
+
+@pytest.mark.parametrize("direction", [[], ["--backward"]], ids=["forward", "backward"])
+def test_the_largest_group_is_planned_in_little_memory(direction):
+    shape = ["--tokens=16M", "--heads=32", "--kv-heads=8", "--causal", *direction]
+    command = [PROGRAM, "plan", *shape, "--workers=4096", "--hardware=h100-infiniband", "--json"]
+    done = subprocess.run(
+        command,
+        capture_output=True,
+        check=True,
+        timeout=300,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (2**30, 2**30)),
+    )
+    plan = json.loads(done.stdout)
+    rows = {row["strategy"]: row for row in plan["strategies"]}
+    assert plan["sampled"]
+    assert rows["zigzag"]["balance"] == pytest.approx(1, 0.01)
+    assert rows["ring"]["balance"] == pytest.approx(2, 0.01)
+    assert rows["ulysses"]["balance"] == pytest.approx(4096 / 32)
+
+
+def test_a_group_that_is_too_large_to_verify_is_refused():
+    done = run("plan", "--tokens=1M", "--workers=4096", "--hardware=cpu", "--verify")
+    assert (done.returncode, "at most 512" in done.stderr) == (2, True)
 
 
 def test_this_machine_is_measured():

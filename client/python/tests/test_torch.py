@@ -95,10 +95,16 @@ def test_sdpa_sends_nothing_twice(client):
     assert (call["attn_mask"].shape, call["k"].shape) == ((2, 1, 1, 9), (2, 2, 9, 8))
 
 
-def test_sdpa_takes_the_lowest_value_as_hidden():
-    q, mask = torch.randn(1, 1, 2, 8), torch.tensor([[0.0, 1.0], [1.0, 1.0]]) * torch.finfo().min
-    out = scaled_dot_product_attention(q, q, q, mask)
-    assert torch.equal(out[0, 0], torch.stack([q[0, 0, 0], torch.zeros(8)]))
+@pytest.mark.parametrize("low", [torch.finfo().min, -1e9])
+def test_sdpa_adds_a_finite_mask_as_pytorch_does(low):
+    inputs = [torch.randn(1, 2, 50, 8, requires_grad=True) for _ in "qkv"]
+    mask, dout = low * torch.ones(50, 50).triu(-1), torch.randn(1, 2, 50, 8)
+    out = scaled_dot_product_attention(*inputs, mask)
+    with sdpa_kernel(SDPBackend.MATH):
+        wanted = original(*inputs, mask)
+    torch.testing.assert_close(out[:, :, 0], inputs[2].mean(2))
+    torch.testing.assert_close(out, wanted)
+    torch.testing.assert_close(*(torch.autograd.grad(x, inputs, dout) for x in (out, wanted)))
 
 
 def test_sdpa_under_autocast():

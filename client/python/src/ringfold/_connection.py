@@ -25,6 +25,8 @@ DEFAULT_RETRIES = 6
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 4.0
 _LONGEST_TIMEOUT = 1e8  # gRPC's clock overflows not far beyond, and the call then fails at once.
 
+_FAILED_ON_REQUEST = "while the workers were on this request"  # The API fixes these words.
+
 _STATUS = Method("GetStatus")
 _jitter = random.Random()  # Not the global one, whose sequence the application may have seeded.
 
@@ -123,7 +125,7 @@ class Connection:
     def _retry(self, call: Call[R], interrupt: Interrupt) -> R:
         patience = self._patience.override(call.options)
         deadline = time.monotonic() + patience.timeout
-        retries, pause = patience.retries, _FIRST_PAUSE
+        retries, pause, suspicions = patience.retries, _FIRST_PAUSE, 0
         while True:
             try:
                 return self._attempt(call, interrupt, deadline)
@@ -133,6 +135,9 @@ class Connection:
                 self.address, self._tls, details, deadline - time.monotonic()
             ):
                 raise _errors.TlsError(f"the TLS handshake with {self.address} failed: {fault}")
+            if (suspicions := suspicions + (_FAILED_ON_REQUEST in details)) == 2:
+                details += "; that is the second time, so it may be the cause and is not retried"
+                retries = 0
             wait = pause * _jitter.uniform(0.8, 1.2)
             if retries == 0 or time.monotonic() + wait >= deadline:
                 raise _errors.UnavailableError(

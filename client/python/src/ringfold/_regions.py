@@ -2,13 +2,15 @@
 
 import contextlib
 import errno
+import fcntl
 import math
 import mmap
 import os
 import secrets
+import stat
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -34,7 +36,10 @@ def _remove(owner: int, descriptor: int, path: str) -> None:
 
 
 class File:
-    """A region's file. It is removed when it is closed or collected, or when Python exits."""
+    """A region's file. It is removed when it is closed or collected, or when Python exits.
+
+    Its lock and its sticky bit have the server remove it if this process is killed.
+    """
 
     def __init__(self, folder: str) -> None:
         self.folder, self._name = folder, f"ringfold-{secrets.token_hex(16)}"
@@ -43,6 +48,8 @@ class File:
         with self.explaining():
             self.descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
             self.close = weakref.finalize(self, _remove, os.getpid(), self.descriptor, self.path)
+            fcntl.flock(self.descriptor, fcntl.LOCK_SH)
+            os.fchmod(self.descriptor, stat.S_ISVTX | 0o600)
             os.write(self.descriptor, self._key)
 
     @contextlib.contextmanager
@@ -69,14 +76,14 @@ class File:
 
     # These two use no mapping, through which a full folder or a shrunk file would raise SIGBUS.
 
-    def append(self, array: NDArray[Any]) -> int:
-        at = offset = self.extend(array.nbytes)
+    def write(self, offset: int, array: NDArray[Any], goes_on: Callable[[], bool]) -> None:
         with self.explaining():
             for piece in _arrays.pieces(array, _PIECE_BYTES):
+                if not goes_on():
+                    return
                 while len(piece):
-                    written = os.pwrite(self.descriptor, piece.data, at)
-                    piece, at = piece[written:], at + written
-        return offset
+                    written = os.pwrite(self.descriptor, piece.data, offset)
+                    piece, offset = piece[written:], offset + written
 
     def read(self, offset: int, array: NDArray[Any]) -> None:
         rest = _arrays.bytes_of(array)

@@ -184,6 +184,7 @@ class _Exchange:
         self._assembly = _NOTHING
         self._shared_offsets: dict[str, int] = {}
         self._scratch: _regions.File | None = None
+        self._to_copy: list[tuple[int, NDArray[Any]]] = []  # Into the scratch, at these offsets.
         self.shards: _direct.Shards | None = None
 
     def run(self) -> Reply:
@@ -216,7 +217,9 @@ class _Exchange:
         self._scratch = scratch = _regions.File(self._attempt.shared_folder())
         for info in header.tensors:
             if info.name in LARGE and (array := self._transfer.arrays[info.name]).size:
-                place = _regions.find(array, scratch.folder) or scratch.place(scratch.append(array))
+                if not (place := _regions.find(array, scratch.folder)):
+                    self._to_copy.append((offset := scratch.extend(array.nbytes), array))
+                    place = scratch.place(offset)
                 info.MergeFrom(type(info)(shared=place))
         capacity = self._transfer.result_bytes() + _regions.ALIGNMENT
         place = scratch.place(scratch.extend(capacity))
@@ -241,7 +244,8 @@ class _Exchange:
 
     def _send_all(self, stream: Stream, first: bytes, names: list[str]) -> None:
         protocol, progress, size = self._protocol, self._transfer.progress, self._bytes(names)
-        if protocol.is_step and progress is None and size < _chunks.WORTH_FRAMING:
+        is_brief = progress is None and size < _chunks.WORTH_FRAMING and not self._to_copy
+        if protocol.is_step and is_brief:
             rest = protocol.method.request(done=True)  # A step of decoding: the quickest way.
             for name in names:
                 if (array := self._transfer.arrays[name]).size:
@@ -249,7 +253,13 @@ class _Exchange:
             stream.send([first + rest.SerializeToString()])
             return
         chunks = self._chunks_of(names, _Meter(progress, "upload").expect(size))
-        self._send(stream, [first], chunks, [protocol.done] if protocol.is_step else [])
+        end = [protocol.done] if protocol.is_step else []
+        self._send(stream, [first], chunks, [] if self._to_copy else end)
+        if self._scratch is not None and self._to_copy:
+            # The workers read only after the end. Copying after the header lets a refusal stop it.
+            for offset, array in self._to_copy:
+                self._scratch.write(offset, array, stream.is_active)
+            self._send(stream, end)
         if not protocol.is_step:
             stream.finish()
 

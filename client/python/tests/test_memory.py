@@ -1,0 +1,170 @@
+"""A request stays within the memory limit, or fails early and alone."""
+
+import contextlib
+import os
+import resource
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import ringfold
+from ringfold import _regions
+from tests.support.service import peak_resident_bytes, serve, wait_for
+
+MIB = 2**20
+FIXED = ["--backend=cpu", "--hardware=cpu", "--threads=1"]
+
+
+def ones(*shape):
+    return np.broadcast_to(np.float32(1), shape)
+
+
+@contextlib.contextmanager
+def growth_below(pid, limit):
+    before = peak_resident_bytes(pid)
+    yield
+    assert peak_resident_bytes(pid) - before < limit
+
+
+@contextlib.contextmanager
+def capped(pid):
+    """Leaves a process no address space for a mapping of 2 MiB."""
+    size = 1024 * int(Path(f"/proc/{pid}/status").read_text().split("VmSize:")[1].split()[0])
+    former = resource.prlimit(pid, resource.RLIMIT_AS)
+    resource.prlimit(pid, resource.RLIMIT_AS, (size + MIB, former[1]))
+    try:
+        yield
+    finally:
+        resource.prlimit(pid, resource.RLIMIT_AS, former)
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_small_job_that_gets_no_memory_fails_alone(workers):
+    with serve(workers, *FIXED) as server, ringfold.Client(server.address, retries=0) as client:
+        spec = {"kv_heads": 1, "head_dim": 128, "dtype": "float32"}
+        kept, q = client.context(**spec, page_tokens=4), np.zeros((1, 1, 128), np.float32)
+        kept.append(ones(8, 1, 128), ones(8, 1, 128))
+        huge = [client.context(**spec, page_tokens=2**13) for _ in range(workers)]
+        # Its inputs and results are small, but its float32 sums are not.
+        wide = np.ones((220, 4, 1), np.float16), np.ones((2, 1, 1), np.float16)
+        wide += (np.ones((2, 1, 576), np.float16),)
+        epoch = client.status().epoch
+        with capped(server.worker_pids()[-1]):
+            with pytest.raises(ringfold.ResourceExhaustedError, match="cannot allocate"):
+                client.step(huge, *[ones(workers, 1, 128)] * 3)
+            if workers == 1:
+                with pytest.raises(ringfold.ResourceExhaustedError, match="cannot allocate"):
+                    client.attention(*wide)
+            assert np.exp(kept.attend(q).lse.item()) == pytest.approx(8)
+        assert [x.length for x in huge] == [0] * workers
+        np.testing.assert_allclose(client.step(huge, *[ones(workers, 1, 128)] * 3).out, 1)
+        np.testing.assert_allclose(client.attention(*wide).out, 1)
+        assert client.status().epoch == epoch
+
+
+def test_the_tiles_of_a_long_backward_pass_are_not_listed_first():
+    x, lse = ones(2**23, 1, 1), ones(1, 2**23)
+
+    def stop(phase, fraction):
+        if phase == "compute" and fraction > 0:
+            raise InterruptedError
+
+    with (
+        serve(1, "--memory-limit=1G", *FIXED) as server,
+        ringfold.Client(server.address, retries=0) as client,
+        growth_below(server.worker_pids()[0], 1024 * MIB),
+        pytest.raises(InterruptedError),
+    ):
+        client.backward(x, x, x, x, lse, x, progress=stop)
+
+
+def test_a_request_that_ends_two_epochs_is_not_retried():
+    with serve(1, *FIXED) as server, ringfold.Client(server.address, retries=20) as client:
+        killed = set()
+
+        def strike(phase, fraction):
+            if phase == "compute":
+                for pid in set(server.worker_pids()) - killed:
+                    killed.add(pid)
+                    os.kill(pid, signal.SIGKILL)
+
+        with pytest.raises(ringfold.UnavailableError, match="not retried"):
+            client.attention(*[ones(2**20, 1, 1)] * 3, progress=strike, timeout=100)
+        assert len(killed) == 2
+
+
+@pytest.mark.parametrize("by", ["position_ids", "cu_seqlens_q"])
+def test_documents_count_against_the_limit(by):
+    def attend(count):
+        ids = np.zeros(count, np.int8) if by == "position_ids" else np.arange(count + 1)
+        return client.attention(*[ones(count, 1, 1)] * 3, **{by: ids})
+
+    with (
+        serve(1, "--memory-limit=256M", *FIXED) as server,
+        ringfold.Client(server.address) as client,
+        growth_below(server.worker_pids()[0], 256 * MIB),
+    ):
+        refusal = pytest.raises(ringfold.ResourceExhaustedError, match="sequences")
+        with growth_below(server.process.pid, 100 * MIB), refusal:
+            attend(2**22)
+        assert (attend(2**20).out == 1).all()
+
+
+def test_too_many_documents_are_refused_before_they_are_built():
+    count = 2**25 + 1
+    with (
+        serve(1, *FIXED) as server,
+        ringfold.Client(server.address) as client,
+        growth_below(server.process.pid, 200 * MIB),
+        pytest.raises(ringfold.InvalidArgumentError, match="more documents than the limit"),
+    ):
+        client.attention(*[ones(count, 1, 1)] * 3, position_ids=np.zeros(count, np.int8))
+
+
+def test_a_refusal_stops_the_copy_into_shared_memory(tmp_path, monkeypatch):
+    written, write = [], os.pwrite
+    monkeypatch.setattr(os, "pwrite", lambda *x: written.append(write(*x)) or written[-1])
+    with (
+        serve(1, "--memory-limit=256M", f"--shared-memory={tmp_path}", *FIXED) as server,
+        ringfold.Client(server.address, path="shared") as client,
+        pytest.raises(ringfold.ResourceExhaustedError, match="too large"),
+    ):
+        client.attention(*[ones(2**20, 1, 512)] * 3)
+    assert sum(written) < 2**31  # Of 6 GiB.
+
+
+def test_a_slow_copy_into_shared_memory_is_no_stall(tmp_path, monkeypatch):
+    write = os.pwrite
+    monkeypatch.setattr(_regions, "_PIECE_BYTES", 2**17)
+    monkeypatch.setattr(os, "pwrite", lambda *x: time.sleep(0.1) or write(*x))
+    with (
+        serve(1, "--stall-timeout=2", f"--shared-memory={tmp_path}", *FIXED) as server,
+        ringfold.Client(server.address, path="shared") as client,
+    ):
+        x = ones(2**12, 1, 128)
+        np.testing.assert_allclose(client.attention(x[:1], x, x).out, 1, rtol=1e-5)
+
+
+def test_the_regions_of_a_killed_client_go_with_it(tmp_path):
+    script = "import ringfold, sys; r = ringfold.Client(sys.argv[1]).region(99); print(); input()"
+    (foreign := tmp_path / f"ringfold-{'0' * 32}").write_text("of a client that takes no lock")
+    with (
+        serve(1, f"--shared-memory={tmp_path}", *FIXED) as server,
+        ringfold.Client(server.address) as client,
+        client.region(64) as living,
+        subprocess.Popen(
+            [sys.executable, "-uc", script, server.address],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+        ) as doomed,
+    ):
+        doomed.stdout.readline()
+        assert len(list(tmp_path.iterdir())) == 3
+        doomed.kill()
+        wait_for(lambda: len(list(tmp_path.iterdir())) < 3, 10)
+        assert set(tmp_path.iterdir()) == {foreign, Path(living.path)}

@@ -1,0 +1,67 @@
+#ifndef RINGFOLD_SERVER_WORKER_STAND_IN_H_
+#define RINGFOLD_SERVER_WORKER_STAND_IN_H_
+
+#include <memory>
+#include <string>
+#include <utility>
+
+#include "engine/runtime/backend.h"
+
+namespace ringfold {
+
+// Takes a backend's place in a job that it has no memory for. The other ranks have begun by then,
+// and would wait for ever for this one's messages. So it takes part in the exchanges, all in one
+// buffer that it got beforehand, and computes nothing. The job's results are then of no use.
+class StandIn final : public Backend {
+ public:
+  // `buffer` is the backend's, and as large as any that such a job exchanges.
+  StandIn(Backend& backend, std::shared_ptr<std::byte> buffer)
+      : backend_(backend), buffer_(std::move(buffer)) {}
+
+  // The only kind of schedule that it can run.
+  static Schedule Fit(Schedule schedule) {
+    for (Buffer& buffer : schedule.buffers) buffer.offset = 0;
+    return schedule;
+  }
+
+  std::string Describe() const override { return backend_.Describe(); }
+  Stream& stream(Lane lane) override { return backend_.stream(lane); }
+  absl::StatusOr<std::unique_ptr<Workspace>> Reserve(const Problem&, const Schedule&,
+                                                     PageMemory) override {
+    return std::make_unique<Idle>(buffer_.get());
+  }
+  absl::StatusOr<std::shared_ptr<std::byte>> NewPage(int64_t bytes,
+                                                     std::span<const std::byte> from) override {
+    return backend_.NewPage(bytes, from);
+  }
+
+ private:
+  class Idle final : public Workspace {
+   public:
+    explicit Idle(std::byte* buffer) : buffer_(buffer) {}
+
+    std::byte* data() override { return buffer_; }
+    absl::Status Upload(std::span<const Piece>, const std::byte*) override {
+      return absl::OkStatus();
+    }
+    absl::Status Download(std::span<const Piece>, std::byte*) override {
+      return absl::InternalError("a job that was refused has no results");
+    }
+    void Launch(const Reset&) override {}
+    void Launch(const Copy&) override {}
+    void Launch(const Merge&) override {}
+    void Launch(const Finish&) override {}
+    void Launch(const Sum&) override {}
+    void Launch(const Attend&, Portion) override {}
+
+   private:
+    std::byte* const buffer_;
+  };
+
+  Backend& backend_;
+  const std::shared_ptr<std::byte> buffer_;
+};
+
+}  // namespace ringfold
+
+#endif  // RINGFOLD_SERVER_WORKER_STAND_IN_H_
