@@ -1,5 +1,6 @@
 """A request stays within the memory limit, or fails early and alone."""
 
+import concurrent.futures
 import contextlib
 import os
 import resource
@@ -65,6 +66,22 @@ def test_a_small_job_that_gets_no_memory_fails_alone(workers):
         np.testing.assert_allclose(client.step(huge, *[ones(workers, 1, 128)] * 3).out, 1)
         np.testing.assert_allclose(client.attention(*wide).out, 1)
         assert client.status().epoch == epoch
+
+
+def test_an_append_that_waits_for_memory_stalls_nobody():
+    with (
+        serve(1, "--memory-limit=256M", *FIXED) as server,
+        concurrent.futures.ThreadPoolExecutor() as threads,
+        ringfold.Client(server.address, retries=0) as client,
+    ):
+        context = client.context(kv_heads=1, head_dim=128, dtype="float32", page_tokens=1024)
+        # It holds 147 MiB for hours, and the append needs 116 MiB for pages and as much on the way.
+        threads.submit(client.attention, *[ones(147 * MIB // 20, 1, 1)] * 3)
+        wait_for(lambda: client.status().running_requests)
+        threads.submit(context.append, *[ones(116 * 1024, 1, 128)] * 2)
+        wait_for(lambda: client.status().waiting_requests)
+        np.testing.assert_allclose(client.attention(*[ones(4, 1, 8)] * 3, timeout=30).out, 1)
+        assert client.status().waiting_requests == 1
 
 
 def test_the_tiles_of_a_long_backward_pass_are_not_listed_first():

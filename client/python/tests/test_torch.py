@@ -107,6 +107,11 @@ def test_sdpa_adds_a_finite_mask_as_pytorch_does(low):
     torch.testing.assert_close(*(torch.autograd.grad(x, inputs, dout) for x in (out, wanted)))
 
 
+def test_nan_in_a_mask_makes_its_row_nan():
+    q, keep = torch.randn(1, 1, 4, 8), torch.ones(4, 4).tril()
+    assert scaled_dot_product_attention(q, q, q, (1 - keep) * -math.inf).isnan().all()
+
+
 def test_sdpa_under_autocast():
     q, k, v = torch.randn(3, 1, 2, 9, 8)
     with torch.autocast("cpu", torch.bfloat16):
