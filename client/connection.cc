@@ -32,13 +32,13 @@ std::shared_ptr<const Connection> Connection::To(const std::string& address) con
   std::shared_ptr<const Connection>& other = others_[address];
   if (other) return other;
   // The address may have a scheme, as in dns:///HOST:PORT.
-  const Address own =
-      Address::Parse(address_.substr(address_.rfind('/') + 1)).value_or(Address{address_});
+  const HostPort own =
+      HostPort::Parse(address_.substr(address_.rfind('/') + 1)).value_or(HostPort{address_});
   ClientOptions options = options_;
   if (options.tls && options.tls->server_name.empty()) options.tls->server_name = own.host;
   std::string whole = address;
   if (address.starts_with(':')) {
-    const std::string portless = Address{own.host, 0}.ToString();
+    const std::string portless = HostPort{own.host, 0}.ToString();
     whole = absl::StrCat(absl::StripSuffix(portless, ":0"), address);
   }
   return other = std::make_shared<Connection>(whole, options, kPatienceSeconds);

@@ -28,7 +28,7 @@ absl::StatusOr<Response> Ask(const Connection& connection,
 }
 
 // Of the input with that role, or 0.
-int64_t TokensOf(const std::vector<TensorSource>& inputs, Role role) {
+int64_t TokensOf(const std::vector<TensorSource>& inputs, InputRole role) {
   for (const TensorSource& input : inputs) {
     if (RoleNamed(input.info.name) == role)
       return input.info.shape.empty() ? 0 : input.info.shape[0];

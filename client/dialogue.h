@@ -93,7 +93,8 @@ class Dialogue {
 
   // Whether a message can hold several parts, and the stream several requests.
   static constexpr bool kCombines = requires(Request request) { request.chunks(); };
-  static constexpr bool kHasDetours = requires(Request request) { request.header().transfer(); };
+  static constexpr bool kHasSideChannels =
+      requires(Request request) { request.header().transfer(); };
 
   static absl::Status BadReply(std::string_view fault) {
     return absl::InternalError(absl::StrCat("the server's reply is wrong: ", fault));
@@ -114,7 +115,7 @@ class Dialogue {
       tensor.set_direct(is_direct_ && !input.shared &&
                         Shards::Takes(input.info, header.options().format()));
     }
-    if constexpr (kHasDetours) {
+    if constexpr (kHasSideChannels) {
       header.clear_transfer();
       if (is_direct_) {
         v1::Direct& direct = *header.mutable_transfer()->mutable_direct();
@@ -216,7 +217,7 @@ class Dialogue {
   void SendDone() {
     if constexpr (kCombines) {
       (outgoing_ ? *outgoing_ : outgoing_.emplace()).set_done(true);
-    } else if constexpr (kHasDetours) {
+    } else if constexpr (kHasSideChannels) {
       // Closing the stream says the same, but a direct call must say it twice.
       if (is_direct_) {
         Flush();
@@ -272,7 +273,7 @@ class Dialogue {
 
   absl::Status ReceiveUntil(absl::FunctionRef<bool()> condition) {
     for (Response response; !condition() && (is_open_ = stream_->Read(&response));) {
-      if constexpr (kHasDetours) {
+      if constexpr (kHasSideChannels) {
         if (response.has_placement() && is_direct_)
           shards_.emplace(connection_, response.placement(), request_.header().options().format(),
                           *call_.direct, deadline_);

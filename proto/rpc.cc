@@ -68,7 +68,7 @@ absl::Status FromGrpc(const grpc::Status& status) {
           status.error_message().empty() ? absl::StatusCodeToString(code) : status.error_message()};
 }
 
-absl::StatusOr<Address> Address::Parse(std::string_view text) {
+absl::StatusOr<HostPort> HostPort::Parse(std::string_view text) {
   const size_t colon = text.rfind(':');
   std::string_view host = text.substr(0, colon);
   const bool bracketed = host.starts_with('[') && host.ends_with(']');
@@ -79,15 +79,15 @@ absl::StatusOr<Address> Address::Parse(std::string_view text) {
       !absl::SimpleAtoi(text.substr(colon + 1), &port) || port < 0 || port > 65535) {
     return Invalid(Quote(text), " is not an address; expected HOST:PORT");
   }
-  return Address{std::string(host), port};
+  return HostPort{std::string(host), port};
 }
 
-std::string Address::ToString() const {
+std::string HostPort::ToString() const {
   return absl::StrContains(host, ':') ? absl::StrCat("[", host, "]:", port)
                                       : absl::StrCat(host, ":", port);
 }
 
-bool Address::IsLoopback() const {
+bool HostPort::IsLoopback() const {
   in_addr v4{};
   if (inet_pton(AF_INET, host.c_str(), &v4) == 1) return ntohl(v4.s_addr) >> 24 == IN_LOOPBACKNET;
   return host == "localhost" || host == "::1";

@@ -52,12 +52,12 @@ bool IsUntrustedPeer(const absl::Status& status);
 grpc::Status ToGrpc(const absl::Status& status);
 absl::Status FromGrpc(const grpc::Status& status);
 
-struct Address {
+struct HostPort {
   std::string host;  // Without an IPv6 address's brackets.
   int port = 0;
 
   // Takes HOST:PORT or [HOST]:PORT.
-  static absl::StatusOr<Address> Parse(std::string_view text);
+  static absl::StatusOr<HostPort> Parse(std::string_view text);
   std::string ToString() const;
   bool IsLoopback() const;
   bool IsWildcard() const { return host == "0.0.0.0" || host == "::"; }

@@ -24,12 +24,12 @@ constexpr std::array<std::string_view, kRoleCount> kNames = {"q",
                                                              "key_mask",
                                                              "alibi_slopes",
                                                              "sinks"};
-constexpr std::pair<std::string_view, Role> kOtherNames[] = {
+constexpr std::pair<std::string_view, InputRole> kOtherNames[] = {
     {"query", kQ}, {"key", kK}, {"value", kV}, {"attention_mask", kKeyMask}};
 
 absl::Status AssignRoles(std::span<const TensorInfo> tensors, AttendInputs& in) {
   for (const TensorInfo& tensor : tensors) {
-    const std::optional<Role> role = RoleNamed(tensor.name);
+    const std::optional<InputRole> role = RoleNamed(tensor.name);
     if (!role) {
       return Invalid("unknown tensor ", Quote(tensor.name), "; expected ",
                      absl::StrJoin(kNames, ", "));
@@ -41,14 +41,14 @@ absl::Status AssignRoles(std::span<const TensorInfo> tensors, AttendInputs& in) 
     RETURN_IF_ERROR(CheckSize(tensor));
     in.tensors[*role] = tensor;
   }
-  for (const Role role : {kQ, kK, kV}) {
+  for (const InputRole role : {kQ, kK, kV}) {
     if (!in.has(role)) return Invalid("the tensor ", Quote(kNames[role]), " is missing");
   }
   return absl::OkStatus();
 }
 
 absl::Status CheckQkv(const AttendInputs& in) {
-  const auto differ = [&](Role a, Role b, const auto&... expected) {
+  const auto differ = [&](InputRole a, InputRole b, const auto&... expected) {
     return Invalid(Describe(in.tensors[a]), " and ", Describe(in.tensors[b]), "; expected ",
                    expected...);
   };
@@ -88,7 +88,7 @@ absl::StatusOr<int64_t> CountRows(const AttendInputs& in) {
 }
 
 // Checks an optional tensor against the types and shapes that it may have.
-absl::Status Expect(const AttendInputs& in, Role role, bool (*type_fits)(DType),
+absl::Status Expect(const AttendInputs& in, InputRole role, bool (*type_fits)(DType),
                     std::string_view types, std::vector<Shape> shapes) {
   const TensorInfo& tensor = in.tensors[role];
   if (!in.has(role)) return absl::OkStatus();
@@ -149,9 +149,9 @@ absl::Status CheckDenseMask(const AttendInputs& in) {
 
 }  // namespace
 
-std::optional<Role> RoleNamed(std::string_view name) {
+std::optional<InputRole> RoleNamed(std::string_view name) {
   for (int role = 0; role < kRoleCount; ++role) {
-    if (absl::EqualsIgnoreCase(name, kNames[role])) return static_cast<Role>(role);
+    if (absl::EqualsIgnoreCase(name, kNames[role])) return static_cast<InputRole>(role);
   }
   for (const auto& [other, role] : kOtherNames) {
     if (absl::EqualsIgnoreCase(name, other)) return role;

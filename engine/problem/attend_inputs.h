@@ -16,7 +16,7 @@ struct AttendInputs {
   Axes q, k, v;
   int64_t rows = 0;  // The number of sequences.
 
-  bool has(Role role) const { return !tensors[role].name.empty(); }
+  bool has(InputRole role) const { return !tensors[role].name.empty(); }
 };
 
 // Checks everything that names, types and shapes can tell.

@@ -51,7 +51,7 @@ Window WindowOf(const AttendOptions& options) {
 int64_t SequenceBytes(const AttendInputs& in, int64_t sequences) {
   int64_t bytes = 64 * in.rows + 128 * sequences;
   for (int role = kCuSeqlensQ; role < kRoleCount; ++role)
-    bytes += in.has(static_cast<Role>(role)) ? 3 * in.tensors[role].bytes() : 0;
+    bytes += in.has(static_cast<InputRole>(role)) ? 3 * in.tensors[role].bytes() : 0;
   return bytes;
 }
 
@@ -70,7 +70,7 @@ class ProblemBuilder {
                  std::span<const std::string_view> descriptors)
       : in_(in), options_(options) {
     for (int role = kCuSeqlensQ, next = 0; role < kRoleCount; ++role) {
-      if (in.has(static_cast<Role>(role))) data_[role] = descriptors[next++];
+      if (in.has(static_cast<InputRole>(role))) data_[role] = descriptors[next++];
     }
   }
 
@@ -115,11 +115,11 @@ class ProblemBuilder {
   }
 
  private:
-  int64_t Integer(Role role, int64_t index) const {
+  int64_t Integer(InputRole role, int64_t index) const {
     return LoadInteger(in_.tensors[role].dtype, BytesOf(data_[role]), index);
   }
 
-  absl::StatusOr<std::vector<float>> ReadFloats(Role role) const {
+  absl::StatusOr<std::vector<float>> ReadFloats(InputRole role) const {
     const TensorInfo& tensor = in_.tensors[role];
     std::vector<float> values(in_.has(role) ? tensor.elements() : 0);
     for (int64_t i = 0; i < std::ssize(values); ++i) {
@@ -134,7 +134,7 @@ class ProblemBuilder {
     return values;
   }
 
-  absl::StatusOr<std::vector<Range>> ReadRows(Role boundaries, const Axes& axes) const {
+  absl::StatusOr<std::vector<Range>> ReadRows(InputRole boundaries, const Axes& axes) const {
     if (!in_.has(boundaries)) return BatchRows(axes);
     return ReadBoundaries(in_.tensors[boundaries], data_[boundaries], axes.tokens());
   }
@@ -279,7 +279,7 @@ absl::StatusOr<CheckedRequest> CheckAttend(std::span<const TensorInfo> tensors,
   CheckedRequest checked;
   int64_t bytes = 0;
   for (int role = kCuSeqlensQ; role < kRoleCount; ++role) {
-    if (!in.has(static_cast<Role>(role))) continue;
+    if (!in.has(static_cast<InputRole>(role))) continue;
     checked.descriptors.push_back(in.tensors[role]);
     bytes += in.tensors[role].bytes();
     if (bytes > kMaxDescriptorBytes) {

@@ -120,7 +120,7 @@ struct Problem {
   std::vector<WireTensor> inputs;
   std::vector<WireTensor> outputs;
 
-  // What a process needs in order to read the descriptors, and to hold and deal the sequences.
+  // What a process needs in order to read the descriptors, and to hold and shard the sequences.
   int64_t sequence_bytes = 0;
   // That, and the like for pages and layouts.
   int64_t BookkeepingBytes() const;

@@ -103,7 +103,7 @@ absl::StatusOr<CheckedRequest> CheckMerge(std::span<const TensorInfo> tensors,
                                           const MergeOptions& options);
 
 // What an input is. Those from kCuSeqlensQ on are descriptors.
-enum Role : uint8_t {
+enum InputRole : uint8_t {
   kQ,
   kK,
   kV,
@@ -119,7 +119,7 @@ enum Role : uint8_t {
 };
 
 // By any of its names, in any case.
-std::optional<Role> RoleNamed(std::string_view name);
+std::optional<InputRole> RoleNamed(std::string_view name);
 // Whether a request treats a tensor of this name as a descriptor.
 bool IsDescriptor(std::string_view name);
 

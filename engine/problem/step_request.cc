@@ -40,7 +40,7 @@ absl::StatusOr<AttendInputs> Sort(std::span<const TensorInfo> tensors, const Con
                                   const Boundaries& sums) {
   AttendInputs in;
   for (const TensorInfo& tensor : tensors) {
-    const std::optional<Role> role = RoleNamed(tensor.name);
+    const std::optional<InputRole> role = RoleNamed(tensor.name);
     if (!role || (*role > kV && *role < kAlibiSlopes)) {
       return Invalid("a step takes q, k, v, alibi_slopes and sinks, but not ", Quote(tensor.name));
     }
@@ -48,7 +48,7 @@ absl::StatusOr<AttendInputs> Sort(std::span<const TensorInfo> tensors, const Con
     in.tensors[*role] = tensor;
   }
   const struct {
-    Role role;
+    InputRole role;
     const char* name;
     int64_t tokens, dim;
   } all[] = {{kQ, "q", sums.queries.back(), shape.head_dim},
@@ -105,7 +105,7 @@ absl::StatusOr<CheckedRequest> CheckStep(std::span<const TensorInfo> tensors,
 
   std::vector<TensorInfo> whole = {{"cu_seqlens_q", DType::kInt64, {std::ssize(sums.queries)}},
                                    {"cu_seqlens_k", DType::kInt64, {std::ssize(sums.keys)}}};
-  for (const Role role : {kQ, kK, kV, kAlibiSlopes, kSinks}) {
+  for (const InputRole role : {kQ, kK, kV, kAlibiSlopes, kSinks}) {
     if (in.has(role)) whole.push_back(in.tensors[role]);
     if (role == kK || role == kV) whole.back().shape[0] = sums.keys.back();
   }

@@ -71,13 +71,13 @@ void HostStream::Fail(absl::Status reason) {
 }
 
 void HostStream::Run() {
-  const auto has_news = [this]()
-                            ABSL_NO_THREAD_SAFETY_ANALYSIS { return closing_ || !queue_.empty(); };
+  const auto has_event = [this]()
+                             ABSL_NO_THREAD_SAFETY_ANALYSIS { return closing_ || !queue_.empty(); };
   while (true) {
     absl::AnyInvocable<void(const absl::Status&) &&> task;
     absl::Status status;
     {
-      const absl::MutexLock lock(mutex_, absl::Condition(&has_news));
+      const absl::MutexLock lock(mutex_, absl::Condition(&has_event));
       if (queue_.empty()) return;
       task = std::move(queue_.front());
       queue_.pop_front();

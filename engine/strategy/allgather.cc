@@ -8,26 +8,26 @@
 namespace ringfold {
 namespace {
 
-Schedule PlanRank(const Problem& problem, const std::vector<Hand>& hands,
+Schedule PlanRank(const Problem& problem, const std::vector<Shard>& shards,
                   const std::vector<IndexSet>& visible, int64_t stages, int rank) {
-  const Hand& hand = hands[rank];
+  const Shard& shard = shards[rank];
   const Range heads{0, problem.heads};
   ScheduleBuilder builder(problem);
-  const BufferId queries = builder.InputQueries(hand.queries, heads);
+  const BufferId queries = builder.InputQueries(shard.queries, heads);
   const BufferId own = problem.kind == Problem::Kind::kStep
-                           ? builder.Resident(hand.keys)
-                           : builder.InputKeyValues(hand.keys, problem.KvHeadsOf(heads));
-  const BufferId mask = builder.InputMask(hand.queries, heads);
-  const State state = builder.Begin(hand.queries, heads, mask);
+                           ? builder.Resident(shard.keys)
+                           : builder.InputKeyValues(shard.keys, problem.KvHeadsOf(heads));
+  const BufferId mask = builder.InputMask(shard.queries, heads);
+  const State state = builder.Begin(shard.queries, heads, mask);
 
   // The messages are the same for every KV head, but for their buffers.
   std::vector<std::pair<int, Range>> wanted_by_peers;
   std::vector<Range> wanted_runs;
   Exchange pattern;
-  for (int peer = 0; peer < std::ssize(hands); ++peer) {
+  for (int peer = 0; peer < std::ssize(shards); ++peer) {
     if (peer == rank) continue;
-    const IndexSet outgoing = Intersect(hand.keys, visible[peer]);
-    const IndexSet incoming = Intersect(hands[peer].keys, visible[rank]);
+    const IndexSet outgoing = Intersect(shard.keys, visible[peer]);
+    const IndexSet incoming = Intersect(shards[peer].keys, visible[rank]);
     for (const Range run : outgoing.runs()) {
       wanted_by_peers.emplace_back(peer, run);
       wanted_runs.push_back(run);
@@ -61,18 +61,18 @@ Schedule PlanRank(const Problem& problem, const std::vector<Hand>& hands,
 
 }  // namespace
 
-Planner Allgather(const Problem& problem, std::vector<Hand> hands) {
+Planner Allgather(const Problem& problem, std::vector<Shard> shards) {
   std::vector<IndexSet> visible;
-  visible.reserve(hands.size());
-  for (const Hand& hand : hands) visible.push_back(VisibleKeys(problem, hand.queries));
+  visible.reserve(shards.size());
+  for (const Shard& shard : shards) visible.push_back(VisibleKeys(problem, shard.queries));
   // Each stage's buffers list their tokens anew. Where padding breaks those into very many runs,
   // several KV heads share a stage, so that the schedule stays small.
   constexpr int64_t kMostRuns = 1 << 20;
   int64_t runs = 1;
   for (const IndexSet& keys : visible) runs += std::ssize(keys.runs());
   const int64_t stages = std::clamp<int64_t>(kMostRuns / runs, 1, problem.kv_heads);
-  return [&problem, stages, hands = std::move(hands), visible = std::move(visible)](int rank) {
-    return PlanRank(problem, hands, visible, stages, rank);
+  return [&problem, stages, shards = std::move(shards), visible = std::move(visible)](int rank) {
+    return PlanRank(problem, shards, visible, stages, rank);
   };
 }
 

@@ -108,10 +108,10 @@ Planner PassQueries(const Problem& problem, int world) {
 }
 
 Planner PassKeys(const Problem& problem, int world) {
-  std::vector<Hand> hands = DealZigzag(problem, world);
+  std::vector<Shard> shards = ShardZigzag(problem, world);
   std::vector<IndexSet> pages = PagesByRank(problem, world);
-  for (int rank = 0; rank < world; ++rank) hands[rank].keys = std::move(pages[rank]);
-  return Allgather(problem, std::move(hands));
+  for (int rank = 0; rank < world; ++rank) shards[rank].keys = std::move(pages[rank]);
+  return Allgather(problem, std::move(shards));
 }
 
 }  // namespace ringfold

@@ -11,9 +11,9 @@
 namespace ringfold {
 namespace {
 
-// Rank r has hand r / columns, and part r % columns of the heads. Ranks beyond the grid are idle.
+// Rank r has shard r / columns, and part r % columns of the heads. Ranks beyond the grid are idle.
 struct Grid {
-  std::vector<Hand> hands;
+  std::vector<Shard> shards;
   int columns = 1;
 };
 
@@ -27,12 +27,12 @@ Grid ChooseGrid(const Problem& problem, int world) {
   for (int columns = 1; columns <= std::min<int64_t>(world, problem.heads); ++columns) {
     if (std::exchange(widest, CeilDiv(problem.heads, columns)) == CeilDiv(problem.heads, columns))
       continue;
-    std::vector<Hand> hands = DealWhole(problem, world / columns);
+    std::vector<Shard> shards = ShardWhole(problem, world / columns);
     const double busiest =
-        std::ranges::max_element(hands, {}, &Hand::work)->work * static_cast<double>(widest);
+        std::ranges::max_element(shards, {}, &Shard::work)->work * static_cast<double>(widest);
     if (busiest < kRequiredGain * least) {
       least = busiest;
-      best = {std::move(hands), columns};
+      best = {std::move(shards), columns};
     }
   }
   return best;
@@ -43,13 +43,13 @@ Grid ChooseGrid(const Problem& problem, int world) {
 Planner SplitByHeads(const Problem& problem, int world) {
   return [&problem, grid = ChooseGrid(problem, world)](int rank) {
     ScheduleBuilder builder(problem);
-    if (const int row = rank / grid.columns; row < std::ssize(grid.hands)) {
-      const Hand& hand = grid.hands[row];
+    if (const int row = rank / grid.columns; row < std::ssize(grid.shards)) {
+      const Shard& shard = grid.shards[row];
       const Range heads = Range{0, problem.heads}.Part(rank % grid.columns, grid.columns);
-      const BufferId queries = builder.InputQueries(hand.queries, heads);
-      const BufferId keys = builder.InputKeyValues(hand.keys, problem.KvHeadsOf(heads));
-      const BufferId mask = builder.InputMask(hand.queries, heads);
-      const State state = builder.Begin(hand.queries, heads, mask);
+      const BufferId queries = builder.InputQueries(shard.queries, heads);
+      const BufferId keys = builder.InputKeyValues(shard.keys, problem.KvHeadsOf(heads));
+      const BufferId mask = builder.InputMask(shard.queries, heads);
+      const State state = builder.Begin(shard.queries, heads, mask);
       builder.Add(Attend{queries, keys, mask, state});
       builder.Output(builder.End(state));
     }

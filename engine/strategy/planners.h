@@ -5,18 +5,18 @@
 
 #include <vector>
 
-#include "engine/strategy/deal.h"
+#include "engine/strategy/sharding.h"
 #include "engine/strategy/strategy.h"
 
 namespace ringfold {
 
-// Gives each hand to a team of `degree` consecutive ranks, which trade their token shards for
+// Gives each shard to a team of `degree` consecutive ranks, which trade their token shards for
 // head shards (Ulysses). Keys and values then go round the teams in a ring. With one rank to a
 // team this is ring attention, and with one team it is Ulysses.
-Planner RingOfTeams(const Problem& problem, std::vector<Hand> hands, int degree);
+Planner RingOfTeams(const Problem& problem, std::vector<Shard> shards, int degree);
 
-// Each rank has one hand, and fetches the keys that its queries see, one KV head at a time.
-Planner Allgather(const Problem& problem, std::vector<Hand> hands);
+// Each rank has one shard, and fetches the keys that its queries see, one KV head at a time.
+Planner Allgather(const Problem& problem, std::vector<Shard> shards);
 
 // Each rank gets whole sequences and some heads from the coordinator, and exchanges nothing.
 Planner SplitByHeads(const Problem& problem, int world);

@@ -8,7 +8,7 @@ namespace ringfold {
 namespace {
 
 struct Ring {
-  std::vector<Hand> hands;
+  std::vector<Shard> shards;
   std::vector<IndexSet> wanted;  // For each team, the keys that it sees and does not own.
   int degree = 1;
 };
@@ -18,30 +18,30 @@ class RankPlanner {
   RankPlanner(const Problem& problem, const Ring& ring, int rank)
       : problem_(problem),
         ring_(ring),
-        teams_(static_cast<int>(ring.hands.size())),
+        teams_(static_cast<int>(ring.shards.size())),
         team_(rank / ring.degree),
         member_(rank % ring.degree),
         builder_(problem) {}
 
   Schedule Plan() && {
-    const Hand& hand = ring_.hands[team_];
+    const Shard& shard = ring_.shards[team_];
     const Range all_heads{0, problem_.heads};
-    BufferId queries = builder_.InputQueries(TokensOf(hand.queries, member_), all_heads);
+    BufferId queries = builder_.InputQueries(TokensOf(shard.queries, member_), all_heads);
     BufferId keys =
-        builder_.InputKeyValues(TokensOf(hand.keys, member_), problem_.KvHeadsOf(all_heads));
-    const BufferId mask = builder_.InputMask(hand.queries, HeadsOf(member_));
+        builder_.InputKeyValues(TokensOf(shard.keys, member_), problem_.KvHeadsOf(all_heads));
+    const BufferId mask = builder_.InputMask(shard.queries, HeadsOf(member_));
 
     if (ring_.degree > 1) {
       Copy pack;
       Exchange all_to_all;
-      queries = ToHeadShards(queries, hand.queries, pack, all_to_all);
-      keys = ToHeadShards(keys, hand.keys, pack, all_to_all);
+      queries = ToHeadShards(queries, shard.queries, pack, all_to_all);
+      keys = ToHeadShards(keys, shard.keys, pack, all_to_all);
       builder_.Add(std::move(pack));
       builder_.Add(std::move(all_to_all));
       builder_.NextRound();
     }
 
-    const State state = builder_.Begin(hand.queries, HeadsOf(member_), mask);
+    const State state = builder_.Begin(shard.queries, HeadsOf(member_), mask);
     GoRound(queries, keys, mask, state);
     State result = builder_.End(state);
 
@@ -49,8 +49,8 @@ class RankPlanner {
       builder_.NextRound();
       Exchange all_to_all;
       Copy unpack;
-      result.out = ToTokenShards(result.out, hand.queries, all_to_all, unpack);
-      result.lse = ToTokenShards(result.lse, hand.queries, all_to_all, unpack);
+      result.out = ToTokenShards(result.out, shard.queries, all_to_all, unpack);
+      result.lse = ToTokenShards(result.lse, shard.queries, all_to_all, unpack);
       builder_.Add(std::move(all_to_all));
       builder_.Add(std::move(unpack));
     }
@@ -121,7 +121,7 @@ class RankPlanner {
     std::vector<IndexSet> passed_on(teams_);
     IndexSet wanted_ahead;
     for (int hop = teams_ - 1; hop >= 0; --hop) {
-      const IndexSet& block = ring_.hands[Team(-hop)].keys;
+      const IndexSet& block = ring_.shards[Team(-hop)].keys;
       passed_on[hop] = Intersect(block, wanted_ahead);
       if (hop == 0) break;
       held[hop] = builder_.AddBuffer(Content::kKeyValues,
@@ -159,10 +159,10 @@ class RankPlanner {
 
 }  // namespace
 
-Planner RingOfTeams(const Problem& problem, std::vector<Hand> hands, int degree) {
-  Ring ring{.hands = std::move(hands), .degree = degree};
-  for (const Hand& hand : ring.hands)
-    ring.wanted.push_back(Subtract(VisibleKeys(problem, hand.queries), hand.keys));
+Planner RingOfTeams(const Problem& problem, std::vector<Shard> shards, int degree) {
+  Ring ring{.shards = std::move(shards), .degree = degree};
+  for (const Shard& shard : ring.shards)
+    ring.wanted.push_back(Subtract(VisibleKeys(problem, shard.queries), shard.keys));
   return [&problem, ring = std::move(ring)](int rank) {
     return RankPlanner(problem, ring, rank).Plan();
   };

@@ -19,9 +19,9 @@ Planner MakeForwardPlanner(const Problem& problem, Strategy strategy, int world)
   int degree = 1;
   switch (strategy.kind) {
     case Strategy::kRing:
-      return RingOfTeams(problem, DealContiguous(problem, world), 1);
+      return RingOfTeams(problem, ShardContiguous(problem, world), 1);
     case Strategy::kAllgather:
-      return Allgather(problem, DealZigzag(problem, world));
+      return Allgather(problem, ShardZigzag(problem, world));
     case Strategy::kHeads:
       return SplitByHeads(problem, world);
     case Strategy::kPassQueries:
@@ -39,7 +39,7 @@ Planner MakeForwardPlanner(const Problem& problem, Strategy strategy, int world)
     case Strategy::kZigzag:
       break;
   }
-  return RingOfTeams(problem, DealZigzag(problem, world / degree), degree);
+  return RingOfTeams(problem, ShardZigzag(problem, world / degree), degree);
 }
 
 namespace {

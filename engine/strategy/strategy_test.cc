@@ -9,9 +9,9 @@
 #include "engine/base/util.h"
 #include "engine/problem/visibility.h"
 #include "engine/schedule/verifier.h"
-#include "engine/strategy/crew.h"
 #include "engine/strategy/plan.h"
 #include "engine/strategy/sample.h"
+#include "engine/strategy/subgroup.h"
 #include "gmock/gmock.h"
 #include "tests/support/local_group.h"
 
@@ -268,28 +268,28 @@ TEST(PlanTest, ASampleOfTheRanksPredictsWhatAllDo) {
   }
 }
 
-TEST(CrewTest, GrowsWithTheWorkUntilItIsTheGroup) {
+TEST(SubgroupTest, GrowsWithTheWorkUntilItIsTheGroup) {
   std::vector<int> sizes;
   for (int64_t tokens = 1; tokens <= k128K; tokens += 1 + tokens / 4) {
     const Problem problem = MakeOutline({.queries = tokens, .head_dim = 128}, kCausal).ToProblem();
-    const int size = CrewSize(problem, 12, Cpu());
+    const int size = SubgroupSize(problem, 12, Cpu());
     if (sizes.empty() || size != sizes.back()) sizes.push_back(size);
   }
   EXPECT_THAT(sizes, testing::ElementsAre(1, 2, 4, 8, 12));
 }
 
-TEST(CrewTest, TakesTheLeastLoadedRanksAtAMultipleOfItsSize) {
+TEST(SubgroupTest, TakesTheLeastLoadedRanksAtAMultipleOfItsSize) {
   const std::vector<int64_t> loads = {5, 0, 0, 3, 3, 0, 0};
-  EXPECT_EQ(PlaceCrew(1, loads, 0), (Range{1, 2}));
-  EXPECT_EQ(PlaceCrew(2, loads, 0), (Range{2, 4}));
-  EXPECT_EQ(PlaceCrew(4, loads, 0), (Range{0, 4}));
-  EXPECT_EQ(PlaceCrew(7, loads, 0), (Range{0, 7}));
+  EXPECT_EQ(PlaceSubgroup(1, loads, 0), (Range{1, 2}));
+  EXPECT_EQ(PlaceSubgroup(2, loads, 0), (Range{2, 4}));
+  EXPECT_EQ(PlaceSubgroup(4, loads, 0), (Range{0, 4}));
+  EXPECT_EQ(PlaceSubgroup(7, loads, 0), (Range{0, 7}));
 }
 
-TEST(CrewTest, TiesGoRound) {
+TEST(SubgroupTest, TiesGoRound) {
   const std::vector<int64_t> idle(5);
-  EXPECT_EQ(PlaceCrew(2, idle, 1), (Range{2, 4}));
-  EXPECT_EQ(PlaceCrew(2, idle, 2), (Range{0, 2}));
+  EXPECT_EQ(PlaceSubgroup(2, idle, 1), (Range{2, 4}));
+  EXPECT_EQ(PlaceSubgroup(2, idle, 2), (Range{0, 2}));
 }
 
 TEST(PlanTest, SlicesJoinShortRoundsAndCutLongOnes) {

@@ -15,7 +15,7 @@
 #include "absl/time/clock.h"
 #include "engine/base/status.h"
 #include "engine/base/util.h"
-#include "engine/cuda/cuda_stream.h"
+#include "kernels/cuda/driver/cuda_stream.h"
 
 namespace ringfold::cuda {
 namespace {

@@ -9,8 +9,8 @@
 #include <memory>
 #include <string>
 
-#include "engine/cuda/gpu.h"
 #include "engine/runtime/transport.h"
+#include "kernels/cuda/driver/gpu.h"
 
 // clang-format off
 #define RINGFOLD_NCCL_FUNCTIONS(F) \

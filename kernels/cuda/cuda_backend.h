@@ -4,8 +4,8 @@
 #include <memory>
 #include <string>
 
-#include "engine/cuda/gpu.h"
 #include "engine/runtime/backend.h"
+#include "kernels/cuda/driver/gpu.h"
 #include "kernels/cuda/kernel_set.h"
 
 namespace ringfold::cuda {

@@ -7,8 +7,8 @@
 #include <string>
 #include <string_view>
 
-#include "engine/cuda/gpu.h"
 #include "kernels/cuda/cudnn_shape.h"
+#include "kernels/cuda/driver/gpu.h"
 
 namespace ringfold::cuda {
 

@@ -33,14 +33,14 @@ std::vector<Piece> Joined(std::span<const Piece> pieces) {
 }
 
 // Takes at most `room` bytes off the front of a piece.
-Piece Bite(Piece& piece, int64_t room) {
-  Piece bite = piece;
-  bite.rows = std::min(piece.rows, room / piece.row_bytes);
-  piece.rows -= bite.rows;
-  piece.workspace_offset += bite.rows * piece.stride;
-  return bite.stride == bite.row_bytes
-             ? Piece{0, bite.workspace_offset, 1, bite.bytes(), bite.bytes()}
-             : bite;
+Piece TakeChunk(Piece& piece, int64_t room) {
+  Piece chunk = piece;
+  chunk.rows = std::min(piece.rows, room / piece.row_bytes);
+  piece.rows -= chunk.rows;
+  piece.workspace_offset += chunk.rows * piece.stride;
+  return chunk.stride == chunk.row_bytes
+             ? Piece{0, chunk.workspace_offset, 1, chunk.bytes(), chunk.bytes()}
+             : chunk;
 }
 
 CUDA_MEMCPY2D Describe(const Piece& piece, std::byte* host, Address device, bool up) {
@@ -130,13 +130,13 @@ absl::Status Memory::Transfer(std::span<const Piece> pieces, Address device, con
   for (auto piece = left.begin(); piece != left.end();) {
     int64_t staged = 0;
     while (piece != left.end() && piece->row_bytes <= kStagingBytes - staged) {
-      const Piece bite = Bite(*piece, kStagingBytes - staged);
+      const Piece chunk = TakeChunk(*piece, kStagingBytes - staged);
       std::byte* stage = static_cast<std::byte*>(staging_) + staged;
-      if (from != nullptr) std::memcpy(stage, from + done + staged, bite.bytes());
-      const CUDA_MEMCPY2D copy = Describe(bite, stage, device, /*up=*/from != nullptr);
+      if (from != nullptr) std::memcpy(stage, from + done + staged, chunk.bytes());
+      const CUDA_MEMCPY2D copy = Describe(chunk, stage, device, /*up=*/from != nullptr);
       stream_->Launch(
           [this, copy] { return RINGFOLD_CUDA(gpu_, cuMemcpy2DAsync, &copy, stream_->handle()); });
-      staged += bite.bytes();
+      staged += chunk.bytes();
       if (piece->rows == 0) ++piece;
     }
     if (staged == 0) return absl::InternalError("a row is larger than the staging buffer");

@@ -7,9 +7,9 @@
 #include <span>
 
 #include "absl/synchronization/mutex.h"
-#include "engine/cuda/cuda_stream.h"
 #include "engine/schedule/wire_cursor.h"
 #include "kernels/cuda/device/params.h"
+#include "kernels/cuda/driver/cuda_stream.h"
 
 namespace ringfold::cuda {
 

@@ -70,8 +70,8 @@ absl::Status ReadStep(const rpc::StepSpec& spec, Request& request) {
   return absl::OkStatus();
 }
 
-absl::Status ReadDetours(const google::protobuf::RepeatedPtrField<v1::TensorInfo>& tensors,
-                         Request& request) {
+absl::Status ReadSideInputs(const google::protobuf::RepeatedPtrField<v1::TensorInfo>& tensors,
+                            Request& request) {
   if (request.transfer.has_direct() && request.transfer.has_shared_results())
     return Invalid("the results can be direct or shared, but not both");
   for (const v1::TensorInfo& tensor : tensors) {
@@ -81,7 +81,7 @@ absl::Status ReadDetours(const google::protobuf::RepeatedPtrField<v1::TensorInfo
                      " is direct; expected a direct transfer, and no shared place");
     if (IsDescriptor(tensor.name()))
       return Invalid(Quote(tensor.name()), " shapes the plan, so it must be sent as chunks");
-    request.detours[tensor.name()] = tensor;
+    request.side_inputs[tensor.name()] = tensor;
   }
   return absl::OkStatus();
 }
@@ -159,7 +159,7 @@ absl::StatusOr<Request> ReadRequest(const rpc::JobSpec& spec, std::optional<int6
   const v1::Format& format =
       (spec.has_step() ? spec.step().header().options() : attention.options()).format();
   request.has_padded_lse = format.lse_layout() == v1::LSE_LAYOUT_PADDED;
-  RETURN_IF_ERROR(ReadDetours(tensors, request));
+  RETURN_IF_ERROR(ReadSideInputs(tensors, request));
   return request;
 }
 

@@ -18,6 +18,13 @@ namespace rpc = internal::v1;
 // they exchange.
 inline constexpr int64_t kMostSmallBytes = 1 << 20;
 
+// What a small job sends with its first slice, and gets with its last. Both are by its subgroup's
+// ranks.
+struct SmallJobPayload {
+  std::span<rpc::SmallJob> inputs;
+  std::span<absl::Cord> outputs;
+};
+
 // A client's header, checked.
 struct Request {
   std::vector<TensorInfo> tensors;  // In the header's order.
@@ -27,7 +34,7 @@ struct Request {
   v1::Transfer transfer;
   bool has_padded_lse = false;
   // The inputs that do not come as chunks, by name.
-  absl::flat_hash_map<std::string, v1::TensorInfo> detours;
+  absl::flat_hash_map<std::string, v1::TensorInfo> side_inputs;
 
   // `descriptors` holds those of `checked`, end to end.
   absl::StatusOr<Problem> Build(std::string_view descriptors) const;

@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "server/common/group_secret.h"
+#include "server/rpc/group_secret.h"
 #include "server/worker/session.h"
 
 namespace ringfold {

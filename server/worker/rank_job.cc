@@ -8,7 +8,7 @@
 #include "engine/base/status.h"
 #include "proto/chunk_order.h"
 #include "proto/cords.h"
-#include "server/common/shared_region.h"
+#include "server/transfer/shared_region.h"
 
 namespace ringfold {
 namespace {
@@ -56,7 +56,7 @@ std::vector<Piece> RankJob::Holding::PiecesOf(const IndexSet& tokens) const {
 
 RankJob::RankJob(std::shared_ptr<Execution> execution, const Request& request)
     : execution_(std::move(execution)), problem_(execution_->problem()) {
-  for (const auto& [name, tensor] : request.detours) {
+  for (const auto& [name, tensor] : request.side_inputs) {
     if (tensor.direct()) put_[name];
   }
 }

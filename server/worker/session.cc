@@ -51,9 +51,9 @@ absl::Status Session::Connect(const rpc::Form& form) {
     const absl::MutexLock lock(mutex_);
     connected_ = true;
   }
-  rpc::JoinRequest news;
-  news.mutable_connected();
-  report_(std::move(news));
+  rpc::JoinRequest event;
+  event.mutable_connected();
+  report_(std::move(event));
   return absl::OkStatus();
 }
 
@@ -78,8 +78,8 @@ absl::Status Session::Run(const rpc::RunSlice& order) {
       {{order.first_round(), order.end_round()}, {order.portion(), order.portions()}},
       [this, job, id = order.job(), sequence = order.sequence(), wants_timeline](
           absl::StatusOr<Usage> usage, bool is_last) {
-        rpc::JoinRequest news;
-        rpc::SliceDone& done = *news.mutable_slice_done();
+        rpc::JoinRequest event;
+        rpc::SliceDone& done = *event.mutable_slice_done();
         absl::Status status = usage.status();
         if (status.ok() && is_last) status = Conclude(id, *job, done);
         if (status.ok()) {
@@ -88,9 +88,9 @@ absl::Status Session::Run(const rpc::RunSlice& order) {
           const absl::MutexLock done_lock(mutex_);
           std::erase(slices_, sequence);
         } else {
-          news.set_failure(status.message());
+          event.set_failure(status.message());
         }
-        report_(std::move(news));
+        report_(std::move(event));
       });
 }
 
@@ -159,7 +159,7 @@ absl::StatusOr<std::shared_ptr<RankJob>> Session::Open(int64_t epoch, const rpc:
   const Strategy strategy{static_cast<Strategy::Kind>(start.strategy()), start.ulysses_degree()};
   const auto plan = [&] {
     Schedule schedule =
-        MakePlanner(*problem, strategy, start.crew_size())(rank_ - start.first_rank());
+        MakePlanner(*problem, strategy, start.subgroup_size())(rank_ - start.first_rank());
     if (start.has_results_apart()) SetResultApart(schedule);
     ShiftPeers(schedule, start.first_rank());
     return schedule;

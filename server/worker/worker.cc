@@ -14,9 +14,9 @@
 #include "proto/chunk_order.h"
 #include "ringfold/internal/v1/worker.grpc.pb.h"
 #include "server/common/hardware_messages.h"
-#include "server/common/host.h"
 #include "server/telemetry/log.h"
 #include "server/worker/data_service.h"
+#include "server/worker/host.h"
 #include "server/worker/shard_service.h"
 
 namespace ringfold {
@@ -53,9 +53,9 @@ class Membership {
       if (!health.ok()) continue;
       health = Follow(order);
       if (health.ok()) continue;
-      rpc::JoinRequest news;  // The coordinator answers by ending the epoch.
-      news.set_failure(health.message());
-      Report(news);
+      rpc::JoinRequest event;  // The coordinator answers by ending the epoch.
+      event.set_failure(health.message());
+      Report(event);
     }
     ended_.Notify();
     if (!health.ok() && !session_) ExitToBeRestarted(health.message());
@@ -67,15 +67,15 @@ class Membership {
 
  private:
   // If it fails, so does the next Read.
-  bool Report(rpc::JoinRequest news) {
-    news.set_epoch(epoch_);
+  bool Report(rpc::JoinRequest event) {
+    event.set_epoch(epoch_);
     const absl::MutexLock lock(writing_);
-    return stream_->Write(news);
+    return stream_->Write(event);
   }
 
   void Greet() {
-    rpc::JoinRequest news;
-    rpc::Hello& hello = *news.mutable_hello();
+    rpc::JoinRequest event;
+    rpc::Hello& hello = *event.mutable_hello();
     hello.set_version(kVersion);
     hello.set_backend(options_.device.backend);
     hello.set_device(options_.device.description);
@@ -86,7 +86,7 @@ class Membership {
     hello.set_loopback_only(options_.loopback_only);
     hello.set_vendor_kernel_disabled(options_.device.vendor_kernel_disabled);
     *hello.mutable_kernels() = ToMessages(options_.device.kernels);
-    Report(news);
+    Report(event);
   }
 
   absl::Status Follow(const rpc::JoinResponse& order) {
@@ -96,8 +96,8 @@ class Membership {
     ASSIGN_OR_RETURN(std::vector<KernelTraits> kernels, ReadKernels(assign.kernels()));
     ASSIGN_OR_RETURN(Device device,
                      options_.device.open(assign.rank(), assign.world(), std::move(kernels)));
-    rpc::JoinRequest news;
-    news.mutable_opened()->set_transport_address(device.transport->address());
+    rpc::JoinRequest event;
+    event.mutable_opened()->set_transport_address(device.transport->address());
     {
       const absl::MutexLock lock(mutex_);
       session_ = std::make_unique<Session>(epoch_, assign.rank(), std::move(device),
@@ -106,11 +106,11 @@ class Membership {
     service_ = MakeDataService(*session_, secret_);
     const std::string& host = options_.data_host.empty() ? assign.host() : options_.data_host;
     ASSIGN_OR_RETURN(listener_, secret_.Listen({host, 0}, *service_));
-    news.mutable_opened()->set_data_address(listener_.address.ToString());
+    event.mutable_opened()->set_data_address(listener_.address.ToString());
     if (!options_.shard_listen.empty()) {
-      ASSIGN_OR_RETURN(*news.mutable_opened()->mutable_shard_address(), OfferShards(host));
+      ASSIGN_OR_RETURN(*event.mutable_opened()->mutable_shard_address(), OfferShards(host));
     }
-    Report(news);
+    Report(event);
     Log(secret_.is_local() ? LogLevel::kDebug : LogLevel::kInfo, "joined the group",
         {{"epoch", order.epoch()}, {"rank", int64_t{assign.rank()}}});
     return absl::OkStatus();
@@ -118,7 +118,7 @@ class Membership {
 
   // Returns the address for clients.
   absl::StatusOr<std::string> OfferShards(const std::string& own_host) {
-    ASSIGN_OR_RETURN(Address address, Address::Parse(options_.shard_listen));
+    ASSIGN_OR_RETURN(HostPort address, HostPort::Parse(options_.shard_listen));
     if (address.port != 0) address.port += options_.slot;
     ASSIGN_OR_RETURN(auto tls, WatchTls(options_.shard_tls));
     shard_service_ = MakeShardService(*session_);
@@ -133,12 +133,12 @@ class Membership {
 
   void Beat() {
     for (bool goes_on = true; goes_on;) {
-      rpc::JoinRequest news;
-      news.mutable_heartbeat()->set_resident_bytes(ResidentMemory());
-      news.mutable_heartbeat()->set_leaving(options_.should_leave());
+      rpc::JoinRequest event;
+      event.mutable_heartbeat()->set_resident_bytes(ResidentMemory());
+      event.mutable_heartbeat()->set_leaving(options_.should_leave());
       if (const absl::MutexLock lock(mutex_); session_)
-        session_->Describe(*news.mutable_heartbeat());
-      goes_on = Report(news) && !ended_.WaitForNotificationWithTimeout(kHeartbeatPeriod);
+        session_->Describe(*event.mutable_heartbeat());
+      goes_on = Report(event) && !ended_.WaitForNotificationWithTimeout(kHeartbeatPeriod);
     }
     // Closing waits for the device, and aborting may too.
     std::thread aborter([this] {

@@ -7,7 +7,7 @@
 
 #include "absl/status/statusor.h"
 #include "engine/strategy/hardware.h"
-#include "server/common/access_options.h"
+#include "server/rpc/access_options.h"
 #include "server/worker/session.h"
 
 namespace ringfold {

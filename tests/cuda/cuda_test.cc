@@ -5,11 +5,11 @@
 #include <memory>
 #include <vector>
 
-#include "engine/cuda/cuda_stream.h"
 #include "engine/reference/feed.h"
 #include "engine/reference/self_test.h"
 #include "gmock/gmock.h"
 #include "kernels/cuda/cuda_backend.h"
+#include "kernels/cuda/driver/cuda_stream.h"
 #include "kernels/cuda/kernel_table.h"
 #include "tests/cuda/fixture.h"
 #include "tests/support/biases.h"

@@ -4,9 +4,9 @@
 #include <random>
 #include <vector>
 
-#include "engine/cuda/cuda_stream.h"
 #include "engine/reference/self_test.h"
 #include "gmock/gmock.h"
+#include "kernels/cuda/driver/cuda_stream.h"
 #include "tests/cuda/fixture.h"
 
 namespace ringfold::cuda {

@@ -14,7 +14,7 @@
 #include "engine/base/util.h"
 #include "engine/schedule/verifier.h"
 #include "proto/convert.h"
-#include "server/coordinator/job.h"
+#include "server/scheduler/job.h"
 
 namespace ringfold {
 namespace {
@@ -225,7 +225,9 @@ void Fuzz(Choices& c) {
   Admission planning(1, kPlanningBytes, 0), admission(world, hardware.memory_bytes, 0);
   FuzzedCall call(c, ReadTensorInfos(*tensors).value_or(std::vector<TensorInfo>()));
   JobRecord record;
-  const absl::Status status = RunJob({epoch, planning, admission, hardware}, spec, call, record);
+  const std::shared_ptr<Sequencer> sequencer = Sequencer::For(epoch);
+  const absl::Status status =
+      RunJob({epoch, *sequencer, planning, admission, hardware}, spec, call, record);
   CHECK(admission.load().running == 0);
   if (absl::IsInvalidArgument(status) || absl::IsResourceExhausted(status)) return;
   CHECK(absl::IsCancelled(status)) << status;

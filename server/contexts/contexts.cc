@@ -1,0 +1,359 @@
+#include "server/contexts/contexts.h"
+
+#include <algorithm>
+#include <bit>
+#include <utility>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_split.h"
+#include "engine/base/status.h"
+#include "engine/base/util.h"
+#include "server/common/secrets.h"
+
+namespace ringfold {
+namespace {
+
+constexpr size_t kMostContexts = 1 << 20, kMostExpired = 1 << 16, kMostFaults = 256;
+constexpr int kMostInStep = 1 << 14;
+constexpr size_t kLongestRetryKey = 64;
+
+absl::Status Complete(v1::ContextSpec& spec, double longest_ttl) {
+  if (spec.value_dim() == 0) spec.set_value_dim(spec.head_dim());
+  if (spec.ttl_seconds() == 0) spec.set_ttl_seconds(longest_ttl);
+  if (spec.dtype() < v1::DATA_TYPE_FLOAT32 || spec.dtype() > v1::DATA_TYPE_BFLOAT16) {
+    const bool is_known = spec.dtype() >= 1 && spec.dtype() <= kDTypeCount;
+    return Invalid("dtype is ", is_known ? NameOf(ShapeOf(spec).dtype) : "not given",
+                   "; expected float32, float16 or bfloat16");
+  }
+  const struct {
+    std::string_view name;
+    int64_t value, least, most;
+  } counts[] = {{"kv_heads", spec.kv_heads(), 1, kMaxHeads},
+                {"head_dim", spec.head_dim(), 1, kMaxHeadDim},
+                {"value_dim", spec.value_dim(), 1, kMaxHeadDim},
+                {"page_tokens", spec.page_tokens(), 0, 1 << 16}};
+  for (const auto& [name, value, least, most] : counts) {
+    if (value < least || value > most)
+      return Invalid(name, " is ", value, "; expected ", least, " to ", most);
+  }
+  if (!(spec.ttl_seconds() > 0 && spec.ttl_seconds() <= longest_ttl))
+    return Invalid("ttl_seconds is ", spec.ttl_seconds(),
+                   "; expected more than 0, up to the server's ", longest_ttl);
+  if (spec.page_tokens() == 0) {
+    const auto tokens = static_cast<uint64_t>(2 * kMiB / ShapeOf(spec).token_bytes());
+    spec.set_page_tokens(
+        static_cast<int64_t>(std::bit_floor(std::clamp<uint64_t>(tokens, 16, 1024))));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckHeader(const v1::StepHeader& header) {
+  if (header.contexts().empty() || header.contexts_size() > kMostInStep)
+    return Invalid("the step has ", header.contexts_size(), " contexts; expected 1 to ",
+                   kMostInStep);
+  if (header.retry_key().size() > kLongestRetryKey)
+    return Invalid("retry_key has ", header.retry_key().size(), " bytes; the limit is ",
+                   kLongestRetryKey);
+  absl::flat_hash_set<std::string_view> ids;
+  for (const v1::ContextStep& step : header.contexts()) {
+    if (!ids.insert(step.id()).second)
+      return Invalid("context ", ids.size(), " of the step is in it twice");
+    if (step.appended() < 0 || step.appended() > kMaxTokens)
+      return Invalid("appended is ", step.appended(), "; expected 0 to ", kMaxTokens);
+    if (step.appended() > 0 && !step.has_expected_length())
+      return Invalid("an append needs expected_length, so that a retry cannot double it");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Overtaken(std::string_view context, int64_t version, int64_t expected) {
+  return absl::AbortedError(absl::StrCat(context, " was truncated by another call: its version is ",
+                                         version, "; expected_version is ", expected));
+}
+
+}  // namespace
+
+template <typename Request>
+absl::Status Contexts::Context::CheckPrefix(const Request& request, int64_t length) const {
+  const int64_t expected = request.has_expected_version() ? request.expected_version() : version;
+  if (expected != version && length > (expected == version - 1 ? kept_length : 0))
+    return Overtaken("the context", version, expected);
+  if (length >= 0 && length <= table.length()) return absl::OkStatus();
+  return Invalid("length is ", length, "; expected 0 to the context's ", table.length());
+}
+
+// Holds some contexts for one call, all at once so that two calls cannot wait for each other.
+class Contexts::Hold {
+ public:
+  explicit Hold(Contexts& all) : all_(all) {}
+  Hold(const Hold&) = delete;
+  Hold& operator=(const Hold&) = delete;
+
+  ~Hold() {
+    const absl::MutexLock lock(all_.mutex_);
+    for (Context* context : contexts) {
+      context->is_held = false;
+      context->last_used = Now();
+    }
+  }
+
+  absl::Status Take(const std::string& caller, const std::vector<std::string>& ids,
+                    KeepWaiting keep_waiting) ABSL_NO_THREAD_SAFETY_ANALYSIS {
+    const absl::MutexLock lock(all_.mutex_);
+    const auto is_held = [&](const std::string& id) ABSL_NO_THREAD_SAFETY_ANALYSIS {
+      const auto found = all_.all_.find(id);
+      return found != all_.all_.end() && found->second->owner == caller && found->second->is_held;
+    };
+    RETURN_IF_ERROR(
+        Await(all_.mutex_, [&] { return std::ranges::none_of(ids, is_held); }, keep_waiting));
+    for (const std::string& id : ids) {
+      ASSIGN_OR_RETURN(Context * context, all_.Find(caller, id));
+      context->is_held = true;
+      contexts.push_back(context);
+    }
+    return absl::OkStatus();
+  }
+
+  std::vector<Context*> contexts;
+
+ private:
+  Contexts& all_;
+};
+
+Contexts::Contexts(Group& group, Metrics& metrics, double ttl_seconds)
+    : group_(group),
+      metrics_(metrics),
+      ttl_seconds_(ttl_seconds),
+      replica_(RandomHex(8)),
+      sweeper_(&Contexts::Sweep, this) {}
+
+Contexts::~Contexts() {
+  {
+    const absl::MutexLock lock(mutex_);
+    stopping_ = true;
+  }
+  sweeper_.join();
+}
+
+void Contexts::set_replica_address(std::string address) {
+  const absl::MutexLock lock(mutex_);
+  replica_address_ = std::move(address);
+}
+
+absl::StatusOr<v1::ContextInfo> Contexts::Create(const std::string& caller, v1::ContextSpec spec) {
+  RETURN_IF_ERROR(Complete(spec, ttl_seconds_));
+  ASSIGN_OR_RETURN(const std::shared_ptr<Scheduler> scheduler, Scheduler::Of(group_));
+  return Add({.owner = caller,
+              .spec = spec,
+              .epoch = scheduler->epoch,
+              .table = {spec.page_tokens(), ShapeOf(spec).token_bytes()}});
+}
+
+absl::StatusOr<v1::ContextInfo> Contexts::Fork(const std::string& caller,
+                                               const v1::ForkContextRequest& request,
+                                               KeepWaiting keep_waiting) {
+  Hold hold(*this);
+  RETURN_IF_ERROR(hold.Take(caller, {request.id()}, keep_waiting));
+  const Context& parent = *hold.contexts[0];
+  const int64_t length = request.has_length() ? request.length() : parent.table.length();
+  RETURN_IF_ERROR(parent.CheckPrefix(request, length));
+  return Add({.owner = caller,
+              .spec = parent.spec,
+              .epoch = parent.epoch,
+              .table = parent.table.Prefix(length)});
+}
+
+absl::StatusOr<v1::ContextInfo> Contexts::Truncate(const std::string& caller,
+                                                   const v1::TruncateContextRequest& request,
+                                                   KeepWaiting keep_waiting) {
+  Hold hold(*this);
+  RETURN_IF_ERROR(hold.Take(caller, {request.id()}, keep_waiting));
+  Context& context = *hold.contexts[0];
+  const int64_t length = request.length();
+  RETURN_IF_ERROR(context.CheckPrefix(request, length));
+  const bool removes = length < context.table.length();
+  if (removes && !request.only_retry_key().empty() &&
+      (request.only_retry_key() != context.retry_key || length != context.retry_length)) {
+    return absl::AbortedError(absl::StrCat("another call has taken the context to the length ",
+                                           context.table.length(), "; expected ", length));
+  }
+  PageTable table = context.table.Prefix(length);
+  const absl::MutexLock lock(mutex_);
+  if (removes) {
+    table = Replace(context, std::move(table));
+    context.retry_key.clear();
+    ++context.version;
+    context.kept_length = length;
+  }
+  return Describe(context);
+}
+
+absl::Status Contexts::Drop(const std::string& caller, const std::string& id,
+                            KeepWaiting keep_waiting) {
+  std::unique_ptr<Context> dropped;
+  Hold hold(*this);
+  absl::Status status = hold.Take(caller, {id}, keep_waiting);
+  if (absl::IsNotFound(status) || absl::IsDataLoss(status)) return absl::OkStatus();
+  RETURN_IF_ERROR(status);
+  const absl::MutexLock lock(mutex_);
+  dropped = Remove(id, metrics_.contexts_dropped);
+  return absl::OkStatus();
+}
+
+v1::ListContextsResponse Contexts::List(const std::string& caller) {
+  v1::ListContextsResponse response;
+  const absl::MutexLock lock(mutex_);
+  for (const auto& [id, context] : all_) {
+    if (context->owner == caller && Find(caller, id).ok())
+      *response.add_contexts() = Describe(*context);
+  }
+  std::ranges::sort(*response.mutable_contexts(), {}, &v1::ContextInfo::id);
+  return response;
+}
+
+absl::Status Contexts::Step(const std::string& caller, const std::shared_ptr<Scheduler>& scheduler,
+                            rpc::StepSpec& spec, KeepWaiting keep_waiting,
+                            absl::FunctionRef<absl::Status(Growth&)> run) {
+  v1::StepHeader& header = *spec.mutable_header();
+  RETURN_IF_ERROR(CheckHeader(header));
+  std::vector<std::string> ids;
+  for (v1::ContextStep& step : *header.mutable_contexts())
+    ids.push_back(std::exchange(*step.mutable_id(), ""));
+  Hold hold(*this);
+  RETURN_IF_ERROR(hold.Take(caller, ids, keep_waiting));
+
+  *spec.mutable_shape() = hold.contexts[0]->spec;
+  spec.set_world(scheduler->epoch->world());
+  Growth growth{std::vector<int64_t>(spec.world())};  // Before the pages that it stands for.
+  std::vector<PageTable> tables;
+  for (int i = 0; i < header.contexts_size(); ++i) {
+    const v1::ContextStep& step = header.contexts(i);
+    const Context& context = *hold.contexts[i];
+    if (context.epoch != scheduler->epoch)
+      return absl::UnavailableError("the group has formed anew");
+    if (ShapeOf(context.spec) != ShapeOf(spec.shape()))
+      return Invalid("contexts 0 and ", i, " of the step differ in type or shape");
+    if (step.has_expected_version() && step.expected_version() != context.version)
+      return Overtaken(absl::StrCat("context ", i, " of the step"), context.version,
+                       step.expected_version());
+    const int64_t length =
+        step.has_expected_length() ? step.expected_length() : context.table.length();
+    const bool is_retry = !context.retry_key.empty() && context.retry_key == header.retry_key() &&
+                          length == context.retry_length &&
+                          length + step.appended() == context.table.length();
+    if (length != context.table.length() && !is_retry) {
+      return absl::AbortedError(absl::StrCat("context ", i, " of the step has the length ",
+                                             context.table.length(), "; expected_length is ",
+                                             length));
+    }
+    ASSIGN_OR_RETURN(PageTable table, context.table.Extended(length, step.appended(), scheduler,
+                                                             growth, *spec.add_contexts()));
+    tables.push_back(std::move(table));
+  }
+
+  RETURN_IF_ERROR(run(growth));
+  scheduler->admission.Keep(growth.reservation);
+  const absl::MutexLock lock(mutex_);
+  for (int i = 0; i < header.contexts_size(); ++i) {
+    if (header.contexts(i).appended() == 0) continue;
+    Context& context = *hold.contexts[i];
+    tables[i].KeepNewPages();
+    tables[i] = Replace(context, std::move(tables[i]));
+    context.retry_key = header.retry_key();
+    context.retry_length = spec.contexts(i).length();
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Contexts::Context*> Contexts::Find(const std::string& caller,
+                                                  const std::string& id) {
+  const auto lost = [](std::string_view fault) {
+    return absl::DataLossError(
+        absl::StrCat("the context was lost with the workers' memory: ", fault));
+  };
+  const auto expired = [] {
+    return absl::NotFoundError("the context has expired, since no call used it for its ttl");
+  };
+  if (const auto found = all_.find(id); found != all_.end() && found->second->owner == caller) {
+    Context& context = *found->second;
+    if (const absl::Status fault = context.epoch->status(); !fault.ok())
+      return lost(fault.message());
+    if (!context.is_held && Now() - context.last_used > context.spec.ttl_seconds())
+      return expired();
+    return &context;
+  }
+  if (expired_.contains(id)) return expired();
+  const std::vector<std::string_view> parts = absl::StrSplit(id, '-');
+  if (int64_t epoch = 0; parts.size() == 3 && absl::SimpleAtoi(parts[1], &epoch)) {
+    if (parts[0] != replica_)
+      return absl::FailedPreconditionError(
+          "the context is of another replica, or of this one before it restarted");
+    if (const auto fault = faults_.find(epoch); fault != faults_.end()) return lost(fault->second);
+  }
+  return absl::NotFoundError(
+      "there is no such context for this credential; it may have been dropped");
+}
+
+absl::StatusOr<v1::ContextInfo> Contexts::Add(Context context) {
+  context.id = absl::StrCat(replica_, "-", context.epoch->id(), "-", RandomHex(16));
+  context.last_used = Now();
+  const absl::MutexLock lock(mutex_);
+  if (all_.size() >= kMostContexts)
+    return absl::ResourceExhaustedError(
+        absl::StrCat("the server has its limit of ", kMostContexts, " contexts"));
+  metrics_.contexts.Increment();
+  metrics_.context_tokens.Increment(static_cast<double>(context.table.length()));
+  std::unique_ptr<Context>& added = all_[context.id];
+  added = std::make_unique<Context>(std::move(context));
+  return Describe(*added);
+}
+
+PageTable Contexts::Replace(Context& context, PageTable table) {
+  metrics_.context_tokens.Increment(static_cast<double>(table.length() - context.table.length()));
+  return std::exchange(context.table, std::move(table));
+}
+
+std::unique_ptr<Contexts::Context> Contexts::Remove(const std::string& id,
+                                                    prometheus::Counter& ends) {
+  std::unique_ptr<Context> context = std::move(all_.extract(id).mapped());
+  metrics_.contexts.Decrement();
+  metrics_.context_tokens.Decrement(static_cast<double>(context->table.length()));
+  ends.Increment();
+  return context;
+}
+
+v1::ContextInfo Contexts::Describe(const Context& context) const {
+  v1::ContextInfo info;
+  info.set_id(context.id);
+  *info.mutable_spec() = context.spec;
+  info.set_length(context.table.length());
+  info.set_version(context.version);
+  info.set_bytes(context.table.bytes());
+  info.set_idle_seconds(context.is_held ? 0 : Now() - context.last_used);
+  info.set_replica_address(replica_address_);
+  return info;
+}
+
+void Contexts::Sweep() {
+  while (true) {
+    std::vector<std::unique_ptr<Context>> gone;
+    const absl::MutexLock lock(mutex_);
+    if (mutex_.AwaitWithTimeout(absl::Condition(&stopping_), absl::Seconds(1))) return;
+    for (auto next = all_.begin(); next != all_.end();) {
+      const Context& context = *(next++)->second;
+      if (context.is_held) continue;
+      if (const absl::Status fault = context.epoch->status(); !fault.ok()) {
+        faults_[context.epoch->id()] = fault.message();
+        if (faults_.size() > kMostFaults) faults_.erase(faults_.begin());
+        gone.push_back(Remove(context.id, metrics_.contexts_lost));
+      } else if (Now() - context.last_used > context.spec.ttl_seconds()) {
+        expired_.insert(expiry_order_.emplace_back(context.id));
+        for (; expiry_order_.size() > kMostExpired; expiry_order_.pop_front())
+          expired_.erase(expiry_order_.front());
+        gone.push_back(Remove(context.id, metrics_.contexts_expired));
+      }
+    }
+  }
+}
+
+}  // namespace ringfold

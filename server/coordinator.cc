@@ -1,0 +1,175 @@
+#include "server/coordinator.h"
+
+#include <functional>
+#include <utility>
+
+#include "absl/random/random.h"
+#include "absl/strings/str_format.h"
+#include "engine/base/status.h"
+#include "engine/base/util.h"
+#include "server/common/hardware_messages.h"
+#include "server/scheduler/calibration.h"
+#include "server/telemetry/log.h"
+
+namespace ringfold {
+namespace {
+
+absl::Status CompleteSeed(rpc::JobSpec& spec) {
+  const auto lacks_seed = [](const v1::AttendOptions& x) {
+    return x.dropout() > 0 && !x.has_seed();
+  };
+  if (lacks_seed(spec.backward().options()))
+    return Invalid("the backward call has dropout and no seed; expected the forward call's");
+  if (lacks_seed(spec.attend().options())) {
+    thread_local absl::BitGen random;
+    // It stays exact in JSON and as a double.
+    spec.mutable_attend()->mutable_options()->set_seed(absl::Uniform<uint64_t>(random) >> 11);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+Coordinator::Coordinator(const CoordinatorOptions& options)
+    : options_(options),
+      metrics_(options.group.world),
+      planning_(1, kPlanningBytes, options.max_waiting),
+      group_(options.group, metrics_, std::bind_front(&Coordinator::StartEpoch, this)),
+      contexts_(group_, metrics_, options.context_ttl_seconds),
+      producers_(options.stall_seconds) {}
+
+absl::StatusOr<std::shared_ptr<Workload>> Coordinator::StartEpoch(
+    const std::shared_ptr<Epoch>& epoch, Capabilities offered) {
+  const std::shared_ptr<Sequencer> sequencer = Sequencer::For(*epoch);
+  Hardware hardware = rates().value_or(options_.hardware);
+  hardware.kernels = std::move(offered.kernels);
+  if (options_.measure_hardware && !rates()) {
+    ASSIGN_OR_RETURN(hardware, Calibrate(*epoch, *sequencer, hardware));
+  }
+  {
+    const absl::MutexLock lock(mutex_);
+    rates_ = hardware;
+  }
+  if (hardware.memory_bytes == 0 || offered.memory_bytes < hardware.memory_bytes)
+    hardware.memory_bytes = offered.memory_bytes;
+  return std::make_shared<Scheduler>(epoch, sequencer, std::move(hardware),
+                                     std::move(offered.shard_addresses), options_.max_waiting);
+}
+
+std::optional<Hardware> Coordinator::rates() const {
+  const absl::MutexLock lock(mutex_);
+  return rates_;
+}
+
+absl::StatusOr<JobRecord> Coordinator::Serve(Problem::Kind method, const std::string& caller,
+                                             absl::StatusOr<rpc::JobSpec> spec, Call& call) {
+  thread_local absl::InsecureBitGen random;
+  const double start = Now();
+  JobRecord record;
+  record.summary.set_request_id(absl::StrFormat("%016x", absl::Uniform<uint64_t>(random)));
+  ++calls_;
+  const auto run = [&](Call& joint) { return Run(caller, *spec, joint, record); };
+  const absl::Status status =
+      spec.ok() ? producers_.Join(caller, *spec, call, record, run) : spec.status();
+  --calls_;
+  Account(method, status, record, Now() - start);
+  if (status.ok()) return record;
+  return absl::Status(status.code(), absl::StrCat(status.message(), " (request ",
+                                                  record.summary.request_id(), ")"));
+}
+
+absl::Status Coordinator::Run(const std::string& caller, rpc::JobSpec& spec, Call& call,
+                              JobRecord& record) {
+  RETURN_IF_ERROR(CompleteSeed(spec));
+  ASSIGN_OR_RETURN(const std::shared_ptr<Scheduler> scheduler, Scheduler::Of(group_));
+  JobContext context{*scheduler->epoch,   *scheduler->sequencer,
+                     planning_,           scheduler->admission,
+                     scheduler->hardware, {scheduler->shard_addresses, options_.shared_folder},
+                     &scheduler->choices};
+  if (!spec.has_step()) return RunJob(context, spec, call, record);
+  const auto run = [&](Growth& growth) {
+    context.growth = &growth;
+    return RunJob(context, spec, call, record);
+  };
+  return contexts_.Step(caller, scheduler, *spec.mutable_step(), [&] { return call.Check(); }, run);
+}
+
+void Coordinator::CountContextCall(const absl::Status& status, double seconds) {
+  metrics_.methods.back().requests[static_cast<int>(status.code())]->Increment();
+  metrics_.methods.back().duration->Observe(seconds);
+}
+
+void Coordinator::Account(Problem::Kind method, const absl::Status& status, const JobRecord& record,
+                          double seconds) {
+  const v1::Summary& summary = record.summary;
+  Metrics::Method& counts = metrics_.methods[static_cast<int>(method)];
+  counts.requests[static_cast<int>(status.code())]->Increment();
+  counts.duration->Observe(seconds);
+  const v1::Phases& phases = summary.phases();
+  for (const auto& [histogram, time] : {std::pair{&metrics_.plan, phases.plan()},
+                                        {&metrics_.queue, phases.queue()},
+                                        {&metrics_.upload, phases.upload()},
+                                        {&metrics_.compute, phases.compute()},
+                                        {&metrics_.download, phases.download()}}) {
+    if (time > 0) histogram->Observe(time);
+  }
+
+  metrics_.routed_bytes.Increment(static_cast<double>(record.routed_bytes));
+  // A merge has no strategy, and of several producers only the first has a record.
+  const bool attends = record.strategy.kind != Strategy::kAuto;
+  const std::string_view name = Metrics::kMethodNames[static_cast<int>(method)];
+  if (!status.ok()) {
+    Log(absl::IsCancelled(status) ? LogLevel::kInfo : LogLevel::kWarning, "request failed",
+        {{"request", summary.request_id()},
+         {"method", name},
+         {"code", absl::StatusCodeToString(status.code())},
+         {"seconds", seconds},
+         {"error", status.message()}});
+    return;
+  }
+  if (attends) {
+    metrics_.strategies[record.strategy.kind]->Increment();
+    metrics_.query_tokens.Increment(static_cast<double>(record.query_tokens));
+    metrics_.key_tokens.Increment(static_cast<double>(record.key_tokens));
+    metrics_.request_keys.Observe(static_cast<double>(record.key_tokens));
+    metrics_.flops.Increment(summary.flops());
+    for (const auto& [kernel, share] : summary.kernel_shares())
+      metrics_.kernel_flops.Add({{"kernel", kernel}}).Increment(share * summary.flops());
+  }
+  // There is a step for each token and layer.
+  Log(method == Problem::Kind::kStep ? LogLevel::kDebug : LogLevel::kInfo, "request done",
+      {{"request", summary.request_id()},
+       {"method", name},
+       {"strategy", attends ? record.strategy.Label() : "none"},
+       {"queries", record.query_tokens},
+       {"keys", record.key_tokens},
+       {"seconds", seconds},
+       {"compute_seconds", phases.compute()}});
+}
+
+v1::GetStatusResponse Coordinator::Status() const {
+  v1::GetStatusResponse status;
+  if (const std::optional<Hardware> known = rates()) *status.mutable_hardware() = ToMessage(*known);
+  group_.Describe(status);
+  status.set_shared_memory(options_.shared_folder);
+  return status;
+}
+
+std::string Coordinator::RenderMetrics() {
+  const v1::GetStatusResponse status = Status();
+  metrics_.running.Set(status.running_requests());
+  metrics_.waiting.Set(status.waiting_requests());
+  metrics_.workers.Set(status.workers_size());
+  for (int rank = 0; rank < status.world_size(); ++rank) {
+    const v1::WorkerStatus& worker =
+        rank < status.workers_size() ? status.workers(rank) : v1::WorkerStatus::default_instance();
+    const Metrics::Rank& gauges = metrics_.ranks[rank];
+    gauges.reserved_bytes.Set(static_cast<double>(worker.reserved_bytes()));
+    gauges.memory_limit_bytes.Set(static_cast<double>(worker.memory_limit_bytes()));
+    gauges.context_bytes.Set(static_cast<double>(worker.context_bytes()));
+    gauges.resident_bytes.Set(static_cast<double>(worker.resident_bytes()));
+  }
+  return metrics_.Render();
+}
+
+}  // namespace ringfold

@@ -1,0 +1,69 @@
+#ifndef RINGFOLD_SERVER_COORDINATOR_H_
+#define RINGFOLD_SERVER_COORDINATOR_H_
+
+#include <atomic>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "server/contexts/contexts.h"
+#include "server/group/group.h"
+#include "server/scheduler/job.h"
+#include "server/scheduler/producers.h"
+#include "server/telemetry/metrics.h"
+#include "server/transfer/region_sweeper.h"
+
+namespace ringfold {
+
+struct CoordinatorOptions {
+  GroupOptions group;
+  int max_waiting = 0;
+  Hardware hardware;
+  bool measure_hardware = true;  // If so, `hardware` is only a first guess.
+  double stall_seconds = 60, context_ttl_seconds = 3600;
+  std::string shared_folder;  // Empty for no shared memory.
+};
+
+// Runs clients' calls on the group, and accounts for them in the log and the metrics. Thread-safe.
+class Coordinator {
+ public:
+  explicit Coordinator(const CoordinatorOptions& options);
+
+  // Blocks until the call is over. `caller` is its credential, and `spec` may be the error with
+  // which checking that, or reading the header, failed.
+  absl::StatusOr<JobRecord> Serve(Problem::Kind method, const std::string& caller,
+                                  absl::StatusOr<rpc::JobSpec> spec, Call& call);
+  // Accounts for a call that manages contexts.
+  void CountContextCall(const absl::Status& status, double seconds);
+
+  bool busy() const { return calls_ > 0; }
+  v1::GetStatusResponse Status() const;
+  std::string RenderMetrics();
+  Group& group() { return group_; }
+  Contexts& contexts() { return contexts_; }
+
+ private:
+  absl::StatusOr<std::shared_ptr<Workload>> StartEpoch(const std::shared_ptr<Epoch>& epoch,
+                                                       Capabilities offered);
+  std::optional<Hardware> rates() const;
+  absl::Status Run(const std::string& caller, rpc::JobSpec& spec, Call& call, JobRecord& record);
+  void Account(Problem::Kind method, const absl::Status& status, const JobRecord& record,
+               double seconds);
+
+  const CoordinatorOptions options_;
+  const RegionSweeper sweeper_{options_.shared_folder};
+  mutable absl::Mutex mutex_;
+  // Measured once, so that auto's choices hold from one epoch to the next.
+  std::optional<Hardware> rates_ ABSL_GUARDED_BY(mutex_);
+  Metrics metrics_;
+  Admission planning_;
+  Group group_;
+  Contexts contexts_;
+  Producers producers_;
+  std::atomic<int> calls_ = 0;
+};
+
+}  // namespace ringfold
+
+#endif  // RINGFOLD_SERVER_COORDINATOR_H_

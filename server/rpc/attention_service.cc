@@ -1,0 +1,129 @@
+#include "server/rpc/attention_service.h"
+
+#include <utility>
+
+#include "absl/cleanup/cleanup.h"
+#include "ringfold/v1/attention.grpc.pb.h"
+#include "server/rpc/serve_in_turn.h"
+#include "server/rpc/stream_call.h"
+#include "server/rpc/unary_call.h"
+
+namespace ringfold {
+namespace {
+
+using Generated = v1::AttentionService;
+using Base = Generated::WithCallbackMethod_AttendStream<
+    Generated::WithCallbackMethod_MergeStream<Generated::WithCallbackMethod_BackwardStream<
+        Generated::WithCallbackMethod_AttendMany<Generated::Service>>>>;
+using Kind = Problem::Kind;
+
+// Short, since any client may leave a stream open, and each holds a thread.
+constexpr double kIdleStreamSeconds = 10;
+
+template <Kind kMethod>
+auto& HeaderIn(rpc::JobSpec& spec) {
+  if constexpr (kMethod == Kind::kMerge) {
+    return *spec.mutable_merge();
+  } else {
+    return kMethod == Kind::kAttend ? *spec.mutable_attend() : *spec.mutable_backward();
+  }
+}
+
+class AttentionService final : public Base {
+ public:
+  explicit AttentionService(Front& front) : front_(front) {}
+
+  grpc::Status Attend(grpc::ServerContext* context, const v1::AttendRequest* request,
+                      v1::AttendResponse* response) override {
+    return ToGrpc(ServeUnary<Kind::kAttend>(*context, *request, *response));
+  }
+
+  grpc::Status Merge(grpc::ServerContext* context, const v1::MergeRequest* request,
+                     v1::MergeResponse* response) override {
+    return ToGrpc(ServeUnary<Kind::kMerge>(*context, *request, *response));
+  }
+
+  grpc::ServerBidiReactor<v1::AttendStreamRequest, v1::AttendStreamResponse>* AttendStream(
+      grpc::CallbackServerContext* context) override {
+    return ServeStream<Kind::kAttend, v1::AttendStreamRequest, v1::AttendStreamResponse>(*context);
+  }
+
+  grpc::ServerBidiReactor<v1::AttendManyRequest, v1::AttendManyResponse>* AttendMany(
+      grpc::CallbackServerContext* context) override {
+    return ServeInTurn<v1::AttendManyRequest, v1::AttendManyResponse>(
+        front_, *context, Kind::kAttend, kIdleStreamSeconds, HeaderIn<Kind::kAttend>);
+  }
+
+  grpc::ServerBidiReactor<v1::MergeStreamRequest, v1::MergeStreamResponse>* MergeStream(
+      grpc::CallbackServerContext* context) override {
+    return ServeStream<Kind::kMerge, v1::MergeStreamRequest, v1::MergeStreamResponse>(*context);
+  }
+
+  grpc::ServerBidiReactor<v1::BackwardStreamRequest, v1::BackwardStreamResponse>* BackwardStream(
+      grpc::CallbackServerContext* context) override {
+    return ServeStream<Kind::kBackward, v1::BackwardStreamRequest, v1::BackwardStreamResponse>(
+        *context);
+  }
+
+  grpc::Status GetStatus(grpc::ServerContext* context, const v1::GetStatusRequest*,
+                         v1::GetStatusResponse* response) override {
+    const absl::Status status = front_.gate.Identify(*context).status();
+    if (status.ok()) *response = front_.coordinator.Status();
+    return ToGrpc(status);
+  }
+
+ private:
+  template <Kind kMethod, typename Request, typename Response>
+  absl::Status ServeUnary(grpc::ServerContext& context, const Request& request,
+                          Response& response) {
+    UnaryCall call([&] { return CheckContext(context); }, *response.mutable_out(),
+                   *response.mutable_lse());
+    const auto bytes = static_cast<int64_t>(request.ByteSizeLong());
+    const absl::StatusOr<std::string> caller = front_.Enter(context, bytes);
+    const absl::Cleanup exit = [&] { front_.Exit(bytes); };
+    const auto read_spec = [&]() -> absl::StatusOr<rpc::JobSpec> {
+      RETURN_IF_ERROR(caller.status());
+      rpc::JobSpec spec;
+      *HeaderIn<kMethod>(spec).mutable_options() = request.options();
+      RETURN_IF_ERROR(call.Load(request.tensors(), *HeaderIn<kMethod>(spec).mutable_tensors()));
+      return spec;
+    };
+    ASSIGN_OR_RETURN(JobRecord record,
+                     front_.coordinator.Serve(kMethod, caller.value_or(""), read_spec(), call));
+    *response.mutable_summary() = std::move(record.summary);
+    call.Finish();
+    return absl::OkStatus();
+  }
+
+  template <Kind kMethod, typename Request, typename Response>
+  grpc::ServerBidiReactor<Request, Response>* ServeStream(grpc::CallbackServerContext& context) {
+    const auto call = StreamCall<Request, Response>::Begin(context, front_.stall_seconds);
+    front_.Spawn(context, [&front = front_, call](const absl::StatusOr<std::string>& caller) {
+      const auto read_spec = [&]() -> absl::StatusOr<rpc::JobSpec> {
+        RETURN_IF_ERROR(caller.status());
+        rpc::JobSpec spec;
+        ASSIGN_OR_RETURN(HeaderIn<kMethod>(spec), call->ReadHeader());
+        return spec;
+      };
+      absl::StatusOr<JobRecord> record =
+          front.coordinator.Serve(kMethod, caller.value_or(""), read_spec(), *call);
+      front.Exit(0);
+      // Once a call has ended the server may stop, so its thread touches nothing else after that.
+      call->End(record.ok() ? call->Conclude([&](Response& last) {
+        *last.mutable_summary() = std::move(record->summary);
+      })
+                            : record.status());
+    });
+    return call.get();
+  }
+
+  Front& front_;
+};
+
+}  // namespace
+
+std::shared_ptr<grpc::Service> MakeAttentionService(Front& front) {
+  return std::make_shared<AttentionService>(front);
+}
+
+}  // namespace ringfold

@@ -1,0 +1,54 @@
+#ifndef RINGFOLD_SERVER_RPC_SERVE_IN_TURN_H_
+#define RINGFOLD_SERVER_RPC_SERVE_IN_TURN_H_
+
+#include <string>
+#include <utility>
+
+#include "server/rpc/front.h"
+#include "server/rpc/stream_call.h"
+
+namespace ringfold {
+
+// Serves a stream of any number of requests, until one fails or none comes for `idle_seconds`.
+// header_in(spec) is where a request's header goes.
+template <typename Request, typename Response, typename HeaderIn>
+grpc::ServerBidiReactor<Request, Response>* ServeInTurn(Front& front,
+                                                        grpc::CallbackServerContext& context,
+                                                        Problem::Kind method, double idle_seconds,
+                                                        HeaderIn header_in) {
+  const auto call = StreamCall<Request, Response>::Begin(context, front.stall_seconds);
+  const auto serve = [&front, call, method, header_in](const absl::StatusOr<std::string>& caller) {
+    const auto read_spec = [&]() -> absl::StatusOr<rpc::JobSpec> {
+      RETURN_IF_ERROR(caller.status());
+      rpc::JobSpec spec;
+      ASSIGN_OR_RETURN(header_in(spec), call->ReadHeader());
+      return spec;
+    };
+    ASSIGN_OR_RETURN(JobRecord record,
+                     front.coordinator.Serve(method, caller.value_or(""), read_spec(), *call));
+    return call->Conclude([&](Response& last) {
+      *last.mutable_summary() = std::move(record.summary);
+      if constexpr (requires { last.travel(); }) {
+        last.set_travel(record.strategy.kind == Strategy::kPassKeys ? v1::TRAVEL_KEYS
+                                                                    : v1::TRAVEL_QUERIES);
+      }
+    });
+  };
+  front.Spawn(context, [&front, &context, call, serve,
+                        idle_seconds](const absl::StatusOr<std::string>& caller) {
+    absl::Status status = caller.ok() ? absl::OkStatus() : serve(caller);
+    const auto has_more = [&] {
+      return call->AwaitMore(
+          [&, end = Now() + idle_seconds] { return Now() < end && !front.draining; });
+    };
+    // A token may be withdrawn while the stream lives.
+    while (status.ok() && has_more()) status = serve(front.gate.Identify(context));
+    front.Exit(0);
+    call->End(status);
+  });
+  return call.get();
+}
+
+}  // namespace ringfold
+
+#endif  // RINGFOLD_SERVER_RPC_SERVE_IN_TURN_H_

@@ -1,0 +1,212 @@
+#include "server/rpc/server.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "engine/base/status.h"
+#include "grpcpp/ext/proto_server_reflection_plugin.h"
+#include "grpcpp/health_check_service_interface.h"
+#include "proto/chunk_order.h"
+#include "server/common/secrets.h"
+#include "server/group/supervisor.h"
+#include "server/rpc/attention_service.h"
+#include "server/rpc/context_service.h"
+#include "server/rpc/group_secret.h"
+#include "server/rpc/group_service.h"
+#include "server/telemetry/http_server.h"
+#include "server/telemetry/log.h"
+
+namespace ringfold {
+namespace {
+
+constexpr int kCallsBeyondQueue = 1024;
+constexpr int kMessageOverhead = 1 << 20;
+
+absl::StatusOr<HostPort> ParseFlag(std::string_view flag, const std::string& text) {
+  absl::StatusOr<HostPort> address = HostPort::Parse(text);
+  return address.ok() ? address : Invalid(flag, ": ", address.status().message());
+}
+
+absl::Status CheckExposure(const HostPort& address, const AccessOptions& access) {
+  if (address.IsLoopback()) return absl::OkStatus();
+  if (!access.authenticates() && !access.allow_unauthenticated) {
+    return Invalid("--listen is ", Quote(address.ToString()),
+                   ", where other hosts could call without credentials; expected a loopback "
+                   "address, --token-file, --tls-client-ca or --allow-unauthenticated");
+  }
+  if (access.tls_cert.empty())
+    Log(LogLevel::kWarning, "calls from other hosts, and their tokens, are not encrypted");
+  return absl::OkStatus();
+}
+
+class RunningServer final : public Server {
+ public:
+  ~RunningServer() override {
+    if (coordinator_) coordinator_->group().Stop();
+
+    if (clients_.server)
+      clients_.server->Shutdown(absl::ToChronoTime(absl::Now() + absl::Seconds(grace_seconds_)));
+    {
+      const absl::MutexLock lock(supervising_);
+      supervisor_.reset();
+    }
+    local_workers_.Stop();
+    remote_workers_.Stop();
+  }
+
+  absl::Status Open(const ServerOptions& options, KeepWaiting keep_waiting) {
+    ASSIGN_OR_RETURN(const HostPort address, ParseFlag("--listen", options.listen));
+    RETURN_IF_ERROR(CheckExposure(address, options.access));
+    ASSIGN_OR_RETURN(gate_, Gate::Open(options.access));
+    const bool has_remote = options.world > options.workers;
+    HostPort join_address{"127.0.0.1", 0};
+    if (has_remote) {
+      ASSIGN_OR_RETURN(join_address, ParseFlag("--join-listen", options.join_listen));
+    }
+    const GroupOptions group{
+        .world = options.world,
+        .local_workers = options.workers,
+        .spans_hosts = !join_address.IsLoopback(),
+        .backend = options.backend,
+        .silence_seconds = options.silence_seconds,
+        .progress_seconds = options.progress_seconds,
+        // NCCL can take a minute to connect many hosts, and has a deadline of its own.
+        .connect_seconds = options.backend == "cuda" ? 150 : 2 * options.progress_seconds,
+        .on_readiness =
+            [this, has_remote](const absl::Status& status) {
+              SetServing(status.ok());
+              // Other hosts come and go while a group first forms.
+              if (status.ok() || !has_remote) NoteOutcome(status);
+            },
+        .on_frozen = [this](const rpc::Hello& worker) { Replace(worker); }};
+    coordinator_ = std::make_unique<Coordinator>(CoordinatorOptions{
+        group, options.max_waiting, options.hardware, options.measure_hardware,
+        options.stall_seconds, options.context_ttl_seconds, options.shared_folder});
+
+    const std::string secret = RandomHex(32);
+    ASSIGN_OR_RETURN(local_workers_,
+                     ListenForWorkers({"127.0.0.1", 0}, GroupSecret::Local(secret)));
+    // These two apply to the listeners made from here on.
+    grpc::EnableDefaultHealthCheckService(true);
+    grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+    front_ = std::make_unique<Front>(*coordinator_, *gate_, options.stall_seconds,
+                                     options.max_waiting + kCallsBeyondQueue);
+    const std::vector<grpc::Service*> offered = {
+        services_.emplace_back(MakeAttentionService(*front_)).get(),
+        services_.emplace_back(MakeContextService(*front_)).get()};
+    ASSIGN_OR_RETURN(clients_,
+                     Listen(address, offered, {gate_->tls(), kMaxMessageBytes + kMessageOverhead}));
+    if (!options.advertised_host.empty())
+      coordinator_->contexts().set_replica_address(
+          HostPort{options.advertised_host, clients_.address.port}.ToString());
+    SetServing(false);
+    if (!options.metrics_listen.empty()) RETURN_IF_ERROR(ServeMetrics(options.metrics_listen));
+    if (has_remote) {
+      ASSIGN_OR_RETURN(remote_workers_,
+                       ListenForWorkers(join_address, GroupSecret::Remote(options.join_secret)));
+      Log(LogLevel::kInfo, "waiting for workers",
+          {{"join", remote_workers_.address.ToString()},
+           {"grpc", this->address()},
+           {"metrics", metrics_address()},
+           {"remote_workers", int64_t{options.world - options.workers}}});
+    }
+
+    StartWorkers(options, secret, join_address.IsLoopback());
+    const absl::MutexLock lock(mutex_);
+    RETURN_IF_ERROR(Await(
+        mutex_, [this]() ABSL_NO_THREAD_SAFETY_ANALYSIS { return outcome_.has_value(); },
+        keep_waiting));
+    const absl::Status outcome = outcome_.value_or(absl::OkStatus());
+    return outcome.ok() ? outcome
+                        : absl::UnavailableError(absl::StrCat("cannot start: ", outcome.message()));
+  }
+
+  std::string address() const override { return clients_.address.ToString(); }
+  std::string metrics_address() const override { return metrics_address_.ToString(); }
+
+  void Drain(double seconds, KeepWaiting keep_waiting) override {
+    coordinator_->group().Drain();
+    front_->draining = true;
+    const double deadline = Now() + seconds;
+    while (coordinator_->busy() && Now() < deadline && keep_waiting().ok())
+      absl::SleepFor(absl::Milliseconds(10));
+    // The last replies may still be on their way. A health watch never ends, hence the bound.
+    if (!coordinator_->busy()) grace_seconds_ = std::clamp(deadline - Now(), grace_seconds_, 10.0);
+  }
+
+ private:
+  absl::StatusOr<Listener> ListenForWorkers(const HostPort& address, const GroupSecret& secret) {
+    services_.push_back(MakeGroupService(coordinator_->group(), secret));
+    return secret.Listen(address, *services_.back());
+  }
+
+  absl::Status ServeMetrics(const std::string& text) {
+    ASSIGN_OR_RETURN(metrics_address_, ParseFlag("--metrics-listen", text));
+    ASSIGN_OR_RETURN(
+        http_,
+        HttpServer::Start(metrics_address_.host, metrics_address_.port,
+                          {.metrics = [this] { return coordinator_->RenderMetrics(); },
+                           .is_ready = [this] { return coordinator_->group().Acquire().ok(); }}));
+    metrics_address_.port = http_->port();
+    return absl::OkStatus();
+  }
+
+  void StartWorkers(const ServerOptions& options, const std::string& secret, bool loopback_only) {
+    Supervisor::Options supervision{.count = options.workers,
+                                    .arguments = options.worker_arguments,
+                                    .environment = {absl::StrCat(kSecretVariable, "=", secret)}};
+    supervision.arguments.push_back("--join=" + local_workers_.address.ToString());
+    supervision.arguments.emplace_back("--local");
+    if (loopback_only) supervision.arguments.emplace_back("--loopback-only");
+    supervision.on_exit = [this](const absl::Status& status) {
+      Log(LogLevel::kError, "worker exited", {{"reason", status.message()}});
+      NoteOutcome(status);
+    };
+    const absl::MutexLock lock(supervising_);
+    supervisor_ = std::make_unique<Supervisor>(std::move(supervision));
+  }
+
+  void SetServing(bool ready) {
+    if (clients_.server) {
+      for (const char* service : {"", "ringfold.v1.AttentionService", "ringfold.v1.ContextService"})
+        clients_.server->GetHealthCheckService()->SetServingStatus(service, ready);
+    }
+  }
+
+  // A fault before the group is first ready would only repeat itself, so it ends the start.
+  void NoteOutcome(const absl::Status& status) {
+    const absl::MutexLock lock(mutex_);
+    if (!outcome_) outcome_ = status;
+  }
+
+  void Replace(const rpc::Hello& worker) {
+    const absl::MutexLock lock(supervising_);
+    if (supervisor_) supervisor_->Replace(worker.pid());
+  }
+
+  absl::Mutex mutex_;
+  std::optional<absl::Status> outcome_ ABSL_GUARDED_BY(mutex_);  // Of the start.
+  double grace_seconds_ = 0.5;  // For calls that have ended to tell their clients.
+  absl::Mutex supervising_;
+  std::unique_ptr<Supervisor> supervisor_ ABSL_GUARDED_BY(supervising_);
+
+  // Each of these uses those above it.
+  std::unique_ptr<Gate> gate_;
+  std::unique_ptr<Coordinator> coordinator_;
+  std::unique_ptr<Front> front_;
+  std::vector<std::shared_ptr<grpc::Service>> services_;
+  Listener local_workers_, remote_workers_, clients_;
+  HostPort metrics_address_;
+  std::unique_ptr<HttpServer> http_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& options,
+                                                      KeepWaiting keep_waiting) {
+  auto server = std::make_unique<RunningServer>();
+  RETURN_IF_ERROR(server->Open(options, keep_waiting));
+  return server;
+}
+
+}  // namespace ringfold

@@ -1,0 +1,37 @@
+#ifndef RINGFOLD_SERVER_SCHEDULER_PRODUCERS_H_
+#define RINGFOLD_SERVER_SCHEDULER_PRODUCERS_H_
+
+#include <map>
+#include <memory>
+#include <string>
+#include <utility>
+
+#include "absl/functional/function_ref.h"
+#include "absl/synchronization/mutex.h"
+#include "server/scheduler/job.h"
+
+namespace ringfold {
+
+// Brings together the calls of producers that share one request. Thread-safe.
+class Producers {
+ public:
+  // Each waits up to `patience_seconds` for the others.
+  explicit Producers(double patience_seconds) : patience_seconds_(patience_seconds) {}
+
+  // Once all have come, producer 0's thread calls `run` with a Call that stands for them all. Every
+  // producer gets its status and its summary. A request with one producer simply runs.
+  absl::Status Join(const std::string& caller, const rpc::JobSpec& spec, Call& call,
+                    JobRecord& record, absl::FunctionRef<absl::Status(Call&)> run);
+
+ private:
+  struct Gathering;
+  using Key = std::pair<std::string, std::string>;  // The caller and the share's name.
+
+  const double patience_seconds_;
+  absl::Mutex mutex_;  // Also guards the gatherings.
+  std::map<Key, std::shared_ptr<Gathering>> waiting_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace ringfold
+
+#endif  // RINGFOLD_SERVER_SCHEDULER_PRODUCERS_H_
