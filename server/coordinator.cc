@@ -68,7 +68,9 @@ absl::StatusOr<JobRecord> Coordinator::Serve(Problem::Kind method, const std::st
   JobRecord record;
   record.summary.set_request_id(absl::StrFormat("%016x", absl::Uniform<uint64_t>(random)));
   ++calls_;
-  const auto run = [&](Call& joint) { return Run(caller, *spec, joint, record); };
+  const auto run = [&](Call& joint, std::span<const std::string> retry_keys) {
+    return Run(caller, *spec, retry_keys, joint, record);
+  };
   const absl::Status status =
       spec.ok() ? producers_.Join(caller, *spec, call, record, run) : spec.status();
   --calls_;
@@ -78,7 +80,8 @@ absl::StatusOr<JobRecord> Coordinator::Serve(Problem::Kind method, const std::st
                                                   record.summary.request_id(), ")"));
 }
 
-absl::Status Coordinator::Run(const std::string& caller, rpc::JobSpec& spec, Call& call,
+absl::Status Coordinator::Run(const std::string& caller, rpc::JobSpec& spec,
+                              std::span<const std::string> retry_keys, Call& call,
                               JobRecord& record) {
   RETURN_IF_ERROR(CompleteSeed(spec));
   ASSIGN_OR_RETURN(const std::shared_ptr<Scheduler> scheduler, Scheduler::Of(group_));
@@ -91,7 +94,8 @@ absl::Status Coordinator::Run(const std::string& caller, rpc::JobSpec& spec, Cal
     context.growth = &growth;
     return RunJob(context, spec, call, record);
   };
-  return contexts_.Step(caller, scheduler, *spec.mutable_step(), [&] { return call.Check(); }, run);
+  return contexts_.Step(
+      caller, scheduler, *spec.mutable_step(), retry_keys, [&] { return call.Check(); }, run);
 }
 
 void Coordinator::CountContextCall(const absl::Status& status, double seconds) {

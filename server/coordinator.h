@@ -4,6 +4,7 @@
 #include <atomic>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -47,7 +48,8 @@ class Coordinator {
   absl::StatusOr<std::shared_ptr<Workload>> StartEpoch(const std::shared_ptr<Epoch>& epoch,
                                                        Capabilities offered);
   std::optional<Hardware> rates() const;
-  absl::Status Run(const std::string& caller, rpc::JobSpec& spec, Call& call, JobRecord& record);
+  absl::Status Run(const std::string& caller, rpc::JobSpec& spec,
+                   std::span<const std::string> retry_keys, Call& call, JobRecord& record);
   void Account(Problem::Kind method, const absl::Status& status, const JobRecord& record,
                double seconds);
 

@@ -47,13 +47,14 @@ absl::Status Complete(v1::ContextSpec& spec, double longest_ttl) {
   return absl::OkStatus();
 }
 
-absl::Status CheckHeader(const v1::StepHeader& header) {
+absl::Status CheckHeader(const v1::StepHeader& header, std::span<const std::string> retry_keys) {
   if (header.contexts().empty() || header.contexts_size() > kMostInStep)
     return Invalid("the step has ", header.contexts_size(), " contexts; expected 1 to ",
                    kMostInStep);
-  if (header.retry_key().size() > kLongestRetryKey)
-    return Invalid("retry_key has ", header.retry_key().size(), " bytes; the limit is ",
-                   kLongestRetryKey);
+  for (const std::string& key : retry_keys) {
+    if (key.size() > kLongestRetryKey)
+      return Invalid("retry_key has ", key.size(), " bytes; the limit is ", kLongestRetryKey);
+  }
   absl::flat_hash_set<std::string_view> ids;
   for (const v1::ContextStep& step : header.contexts()) {
     if (!ids.insert(step.id()).second)
@@ -72,6 +73,11 @@ absl::Status Overtaken(std::string_view context, int64_t version, int64_t expect
 }
 
 }  // namespace
+
+bool Contexts::Context::LastStepWas(const std::string& retry_key, int64_t length) const {
+  return !retry_key.empty() && length == retry_length &&
+         std::ranges::count(retry_keys, retry_key) > 0;
+}
 
 template <typename Request>
 absl::Status Contexts::Context::CheckPrefix(const Request& request, int64_t length) const {
@@ -173,7 +179,7 @@ absl::StatusOr<v1::ContextInfo> Contexts::Truncate(const std::string& caller,
   RETURN_IF_ERROR(context.CheckPrefix(request, length));
   const bool removes = length < context.table.length();
   if (removes && !request.only_retry_key().empty() &&
-      (request.only_retry_key() != context.retry_key || length != context.retry_length)) {
+      !context.LastStepWas(request.only_retry_key(), length)) {
     return absl::AbortedError(absl::StrCat("another call has taken the context to the length ",
                                            context.table.length(), "; expected ", length));
   }
@@ -181,7 +187,7 @@ absl::StatusOr<v1::ContextInfo> Contexts::Truncate(const std::string& caller,
   const absl::MutexLock lock(mutex_);
   if (removes) {
     table = Replace(context, std::move(table));
-    context.retry_key.clear();
+    context.retry_keys.clear();
     ++context.version;
     context.kept_length = length;
   }
@@ -212,10 +218,11 @@ v1::ListContextsResponse Contexts::List(const std::string& caller) {
 }
 
 absl::Status Contexts::Step(const std::string& caller, const std::shared_ptr<Scheduler>& scheduler,
-                            rpc::StepSpec& spec, KeepWaiting keep_waiting,
+                            rpc::StepSpec& spec, std::span<const std::string> retry_keys,
+                            KeepWaiting keep_waiting,
                             absl::FunctionRef<absl::Status(Growth&)> run) {
   v1::StepHeader& header = *spec.mutable_header();
-  RETURN_IF_ERROR(CheckHeader(header));
+  RETURN_IF_ERROR(CheckHeader(header, retry_keys));
   std::vector<std::string> ids;
   for (v1::ContextStep& step : *header.mutable_contexts())
     ids.push_back(std::exchange(*step.mutable_id(), ""));
@@ -238,8 +245,7 @@ absl::Status Contexts::Step(const std::string& caller, const std::shared_ptr<Sch
                        step.expected_version());
     const int64_t length =
         step.has_expected_length() ? step.expected_length() : context.table.length();
-    const bool is_retry = !context.retry_key.empty() && context.retry_key == header.retry_key() &&
-                          length == context.retry_length &&
+    const bool is_retry = context.LastStepWas(header.retry_key(), length) &&
                           length + step.appended() == context.table.length();
     if (length != context.table.length() && !is_retry) {
       return absl::AbortedError(absl::StrCat("context ", i, " of the step has the length ",
@@ -259,7 +265,7 @@ absl::Status Contexts::Step(const std::string& caller, const std::shared_ptr<Sch
     Context& context = *hold.contexts[i];
     tables[i].KeepNewPages();
     tables[i] = Replace(context, std::move(tables[i]));
-    context.retry_key = header.retry_key();
+    context.retry_keys.assign(retry_keys.begin(), retry_keys.end());
     context.retry_length = spec.contexts(i).length();
   }
   return absl::OkStatus();

@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <thread>
 #include <vector>
@@ -38,9 +39,10 @@ class Contexts {
   v1::ListContextsResponse List(const std::string& caller);
 
   // Completes `spec` from its header, calls `run` with it, and applies the step if that succeeds.
+  // `retry_keys` has one for each of its producers, and any of them then names the step.
   absl::Status Step(const std::string& caller, const std::shared_ptr<Scheduler>& scheduler,
-                    rpc::StepSpec& spec, KeepWaiting keep_waiting,
-                    absl::FunctionRef<absl::Status(Growth&)> run);
+                    rpc::StepSpec& spec, std::span<const std::string> retry_keys,
+                    KeepWaiting keep_waiting, absl::FunctionRef<absl::Status(Growth&)> run);
 
  private:
   struct Context {
@@ -51,11 +53,13 @@ class Contexts {
     double last_used = 0;
     bool is_held =
         false;  // Then only the holder may change it, and it may read it without the lock.
-    std::string retry_key;  // Of the last step, which began at retry_length.
+    std::vector<std::string> retry_keys;  // Of the last step, which began at retry_length.
     int64_t retry_length = 0;
     int64_t version = 0;
     int64_t kept_length = 0;  // Of the version before.
 
+    // Whether its last step had this retry key, and began at this length.
+    bool LastStepWas(const std::string& retry_key, int64_t length) const;
     // Whether it has the first `length` tokens of the version that a request expects.
     template <typename Request>
     absl::Status CheckPrefix(const Request& request, int64_t length) const;

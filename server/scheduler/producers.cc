@@ -92,6 +92,7 @@ struct Producers::Gathering {
   rpc::JobSpec spec;
   std::vector<Call*> calls;  // Null for those yet to come.
   double deadline = 0;
+  std::vector<std::string> retry_keys;
   std::optional<absl::Status> outcome;
   v1::Summary summary;
 
@@ -116,8 +117,7 @@ struct Producers::Gathering {
 };
 
 absl::Status Producers::Join(const std::string& caller, const rpc::JobSpec& spec, Call& call,
-                             JobRecord& record, absl::FunctionRef<absl::Status(Call&)> run)
-    ABSL_NO_THREAD_SAFETY_ANALYSIS {
+                             JobRecord& record, Run run) ABSL_NO_THREAD_SAFETY_ANALYSIS {
   const v1::Direct& direct = TransferOf(spec).direct();
   const int count = direct.producers() == 0 ? 1 : direct.producers(), producer = direct.producer();
   if (count < 1 || count > kMostProducers || producer < 0 || producer >= count ||
@@ -126,7 +126,8 @@ absl::Status Producers::Join(const std::string& caller, const rpc::JobSpec& spec
                    Quote(direct.share()), "; expected one of 1 to ", kMostProducers,
                    ", counted from 0, and with several a name");
   }
-  if (count == 1) return run(call);
+  const std::string& retry_key = spec.step().header().retry_key();
+  if (count == 1) return run(call, {&retry_key, 1});
 
   const Key key{caller, direct.share()};
   const rpc::JobSpec common = InCommon(spec);
@@ -142,6 +143,7 @@ absl::Status Producers::Join(const std::string& caller, const rpc::JobSpec& spec
     if (!failure.ok()) all->outcome = std::move(failure);
   };
 
+  all->retry_keys.push_back(retry_key);
   if (absl::Status added = all->Add(common, producer, call); !added.ok() || all->is_complete())
     close(std::move(added));
   const absl::Status waited = Await(mutex_, is_settled, [&] {
@@ -152,7 +154,7 @@ absl::Status Producers::Join(const std::string& caller, const rpc::JobSpec& spec
   if (producer == 0 && !all->outcome) {
     mutex_.unlock();
     JointCall joint(all->calls);
-    const absl::Status status = run(joint);
+    const absl::Status status = run(joint, all->retry_keys);
     mutex_.lock();
     all->outcome = status;
     all->summary = record.summary;

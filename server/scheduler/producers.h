@@ -3,6 +3,7 @@
 
 #include <map>
 #include <memory>
+#include <span>
 #include <string>
 #include <utility>
 
@@ -18,10 +19,13 @@ class Producers {
   // Each waits up to `patience_seconds` for the others.
   explicit Producers(double patience_seconds) : patience_seconds_(patience_seconds) {}
 
-  // Once all have come, producer 0's thread calls `run` with a Call that stands for them all. Every
-  // producer gets its status and its summary. A request with one producer simply runs.
+  // It is given a Call that stands for all the producers, and the retry key of each.
+  using Run = absl::FunctionRef<absl::Status(Call&, std::span<const std::string> retry_keys)>;
+
+  // Once all have come, producer 0's thread calls `run`. Every producer gets its status and its
+  // summary. A request with one producer simply runs.
   absl::Status Join(const std::string& caller, const rpc::JobSpec& spec, Call& call,
-                    JobRecord& record, absl::FunctionRef<absl::Status(Call&)> run);
+                    JobRecord& record, Run run);
 
  private:
   struct Gathering;

@@ -1,6 +1,7 @@
 """Nothing in a context is lost, or doubled, silently."""
 
 import asyncio
+import concurrent.futures
 import os
 import signal
 import subprocess
@@ -206,6 +207,37 @@ def test_a_step_that_was_applied_after_its_timeout_is_taken_back(server, relay, 
         with pytest.raises(ringfold.AbortedError):
             loser.append(*filled(5, 3))
         assert_holds(winner, *((7, 9) if overtaken else (3, 1)))
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_producers_take_back_a_step_that_was_applied_after_its_timeout(server, relay, first):
+    released = threading.Event()
+
+    def delay(name, reply, context):
+        if name == "Step" and reply.HasField("summary"):
+            released.wait(60)
+
+    def append(producer, value, **options):
+        share = ringfold.Share(f"value {value}", producer, 2)
+        return threads.submit(handles[producer].append, *filled(value, 3), share=share, **options)
+
+    address, _ = relay(server.address, delay)
+    with (
+        ringfold.Client(address, timeout=60) as client,
+        client.context(**SPEC) as context,
+        concurrent.futures.ThreadPoolExecutor() as threads,
+    ):
+        handles = [context, client.open_context(context.info)]
+        for call in [append(producer, 9, timeout=3) for producer in (0, 1)]:
+            assert isinstance(call.exception(), ringfold.DeadlineExceededError)
+        released.set()
+        wait_for(lambda: client.contexts()[0].length == 6)
+        early = append(first, 1)
+        wait_for(lambda: early.done() or client.contexts()[0].length == 0)
+        append(1 - first, 1).result()
+        early.result()
+        for handle in handles:
+            assert_holds(handle, 6, 1)
 
 
 @pytest.mark.parametrize("path", ["routed", "direct"])

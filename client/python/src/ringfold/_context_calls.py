@@ -156,8 +156,7 @@ def step(
 
     header, lengths = transfer.first.header, []
     header.travel = _options.travel(options.get("travel"))
-    if transfer.share is None:  # Producers must all send the same header.
-        header.retry_key = os.urandom(16)
+    header.retry_key = os.urandom(16)
     for context, keys, rows in zip(contexts, appended, queries, strict=True):
         length = context.length
         header.contexts.add(id=context.id, expected_length=length, appended=keys, queries=rows)
