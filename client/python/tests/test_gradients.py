@@ -202,17 +202,14 @@ def test_the_clients(client, server, qkv):
             client.attention(*qkv, dropout=0.1, seed=seed)
 
 
-@pytest.mark.parametrize(("name", "shape"), [("attn_mask", (4, 4)), ("alibi_slopes", (6,))])
-def test_masks_and_slopes_have_no_gradient(name, shape):
-    out, _ = ringfold.torch.attention(X, X, X, **{name: torch.zeros(shape, requires_grad=True)})
-    with pytest.raises(ringfold.UnsupportedError, match=f"{name} requires grad"):
+def test_slopes_have_no_gradient():
+    out, _ = ringfold.torch.attention(X, X, X, alibi_slopes=torch.zeros(6, requires_grad=True))
+    with pytest.raises(ringfold.UnsupportedError, match="alibi_slopes requires grad"):
         out.sum().backward()
 
 
-def test_other_gradients_are_not_lost_silently():
+def test_a_second_derivative_is_not_lost_silently():
     q = X.clone().requires_grad_()
-    with pytest.raises(ringfold.UnsupportedError, match="depends on lse"):
-        ringfold.torch.attention(q, X, X)[1].sum().backward()
     (dq,) = torch.autograd.grad(flash_attn_func(q, X, X).square().sum(), q, create_graph=True)
     with pytest.raises(RuntimeError, match="twice"):
         dq.sum().backward()

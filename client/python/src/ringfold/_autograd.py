@@ -1,18 +1,17 @@
 """Attention as a PyTorch operation, under the drop-ins and the Transformers backend."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, Unpack, cast
 
 import torch
 from torch import Tensor
 
-from ringfold._client import Client
-from ringfold._errors import InvalidArgumentError, UnsupportedError
-from ringfold._options import AttentionOptions
+from ringfold import _arguments, _handles, _operators
+from ringfold._errors import InvalidArgumentError
+from ringfold._options import RankOptions
+from ringfold._ranks import Attender
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-_DIFFERENTIABLE = ("q", "k", "v", "sinks")
 
 
 def uncompiled(function: F) -> F:
@@ -20,62 +19,28 @@ def uncompiled(function: F) -> F:
     return cast(F, torch.compiler.disable(function))
 
 
-class _Attention(torch.autograd.Function):
-    """Takes the keywords of `Client.attention` as names and values, so that autograd sees each."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, client: Client, names: tuple[str, ...], *values: Any
-    ) -> tuple[Tensor, Tensor]:
-        keywords = dict(zip(names, values, strict=True))
-        out, lse = client.attention(**keywords)
-        tensors = {name: x for name, x in keywords.items() if isinstance(x, Tensor)}
-        ctx.client, ctx.names, ctx.saved_names = client, names, (*tensors, "out", "lse")
-        ctx.others = {name: x for name, x in keywords.items() if name not in tensors}
-        ctx.save_for_backward(*tensors.values(), out, lse)
-        ctx.set_materialize_grads(False)
-        return out, lse
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
-        # These raise only now, since a model may run with grad enabled and never ask.
-        for name, is_needed in zip(ctx.names, ctx.needs_input_grad[2:], strict=True):
-            if is_needed and name not in _DIFFERENTIABLE:
-                raise UnsupportedError(
-                    f"{name} requires grad, but Ringfold has gradients only for "
-                    f"{', '.join(_DIFFERENTIABLE)}: detach it"
-                )
-        if dlse is not None and dlse.any():
-            raise UnsupportedError("the loss depends on lse, which has no gradient: detach it")
-        saved = dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True))
-        dout = torch.zeros_like(saved["out"]) if dout is None else dout
-        result = ctx.client.backward(**saved, **ctx.others, dout=dout.to(saved["q"].dtype))
-        gradients = dict(zip(_DIFFERENTIABLE, (*result, result.dsinks), strict=True))
-        return (
-            None,
-            None,
-            *(
-                gradients[name].to(saved[name]) if is_needed else None
-                for name, is_needed in zip(ctx.names, ctx.needs_input_grad[2:], strict=True)
-            ),
-        )
-
-
-@uncompiled
 def attend(
-    client: Client, q: Tensor, k: Tensor, v: Tensor, **options: Unpack[AttentionOptions]
+    client: Attender, q: Tensor, k: Tensor, v: Tensor, **options: Unpack[RankOptions]
 ) -> tuple[Tensor, Tensor]:
-    """`client.attention`, with gradients. Dropout's seed is by default drawn from PyTorch."""
-    if options.get("dropout") and options.get("seed") is None:
-        if options.get("share") is not None:
-            raise InvalidArgumentError(
-                "dropout with a share needs seed=, the same in all producers"
-            )
-        options["seed"] = int(torch.randint(2**63 - 1, (), device="cpu"))
-    keywords = {"q": q, "k": k, "v": v, **options}
-    result = _Attention.apply(client, tuple(keywords), *keywords.values())
-    return cast(tuple[Tensor, Tensor], result)
+    """`client.attention` as an operator. Dropout's seed is by default drawn from PyTorch."""
+    return call(client, (q, k, v), options)
+
+
+def call(
+    client: Attender | None, qkv: Sequence[Tensor], options: Mapping[str, Any], **further: Any
+) -> tuple[Tensor, Tensor]:
+    """`attend`, with arguments that only the operators have. With a `group`, it needs no client."""
+    q, k, v = qkv
+    _arguments.check_tensor("q", q)
+    _arguments.check_tensor("k", k)
+    _arguments.check_tensor("v", v)
+    tensors, keywords = _arguments.encode(options)
+    if client is not None:
+        keywords["client"] = _handles.of(client)
+    is_collective = "group" in further or "share" in keywords or getattr(client, "world", 1) > 1
+    operator = _operators.collective_attention if is_collective else _operators.attention
+    out, lse = operator(q, k, v, *tensors, **keywords, **further)
+    return out, lse
 
 
 def autocast(tensor: Tensor) -> Tensor:
@@ -88,17 +53,29 @@ def autocast(tensor: Tensor) -> Tensor:
 
 
 def unexpand(mask: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """A mask that broadcasts to `shape`, with as many axes and without the repeats of a view."""
-    try:
-        mask = mask.expand(shape)
-    except RuntimeError:
+    """A mask that broadcasts to `shape`, with as many axes and without the repeats of a view.
+
+    One that requires grad keeps its repeats, since each has a gradient of its own.
+    """
+    sizes = zip(reversed(mask.shape), reversed(shape), strict=False)
+    if mask.ndim > len(shape) or any(size != 1 and size != wanted for size, wanted in sizes):
         raise InvalidArgumentError(
             f"attn_mask has shape {list(mask.shape)}; expected it to broadcast to {list(shape)}"
-        ) from None
+        )
+    mask = mask[(None,) * (len(shape) - mask.ndim)]
+    if mask.requires_grad and torch.is_grad_enabled():
+        return mask
     return mask[tuple(slice(1 if stride == 0 else None) for stride in mask.stride())]
 
 
-def blocking(client: object) -> Client:
-    if not isinstance(client, Client):
-        raise InvalidArgumentError(f"client is {client!r:.100}; expected a ringfold.Client")
+def blocking(client: object) -> Attender:
+    if not isinstance(client, Attender):
+        raise InvalidArgumentError(
+            f"client is {client!r:.100}; expected a ringfold.Client, Engine or Producer"
+        )
     return client
+
+
+def choose(client: Attender | None) -> Attender:
+    """The client that a drop-in was given, or else the registered one."""
+    return _handles.registered() if client is None else blocking(client)

@@ -1,0 +1,77 @@
+"""Names for the objects that an operator needs, since a graph holds only tensors and constants.
+
+A handle is a serial number, which is never reused, and a mark of the process. `torch.compile`
+leaves the mark out, so that the next process finds the graph in Inductor's cache: it has then
+traced the same number for an object of its own. Any other graph may be saved, and keeps the mark.
+"""
+
+import itertools
+import uuid
+import weakref
+from typing import Any
+
+import torch
+
+from ringfold._errors import FailedPreconditionError, InvalidArgumentError
+from ringfold._ranks import Attender
+
+_PROCESS = uuid.uuid4().hex[:12]
+_serials = itertools.count()
+_numbers: dict[int, str] = {}  # By the id of a live object.
+_objects: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+_registered: Attender | None = None
+
+
+def register(client: Attender | None) -> None:
+    global _registered
+    _registered = client
+
+
+def registered() -> Attender:
+    if _registered is None:
+        raise InvalidArgumentError(
+            "there is no client: call ringfold.torch.register(client), or pass client="
+        )
+    return _registered
+
+
+def _number(value: object, identity: int) -> str:
+    if (number := _numbers.get(identity)) is None:
+        _objects[number := str(next(_serials))] = value
+        weakref.finalize(value, _numbers.pop, identity, None)
+        _numbers[identity] = number
+    return number
+
+
+torch.compiler.assume_constant_result(_number)  # Dynamo calls it while tracing.
+
+
+def of(value: object) -> str:
+    """The handle of an object, which does not keep it alive."""
+    number = _number(value, id(value))  # Dynamo guards on an id that it has seen taken.
+    if torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting():
+        return number
+    return f"{number}@{_PROCESS}"
+
+
+def find(name: str, handle: str) -> Any:
+    """The object for an argument of an operator. Another process's client is the registered one."""
+    number, _, process = handle.partition("@")
+    if process not in ("", _PROCESS):
+        if name == "client" and _registered is not None:
+            return _registered
+        advice = "call ringfold.torch.register(client)" if name == "client" else "trace it again"
+        raise FailedPreconditionError(
+            f"the program was traced with a {name} of another process: {advice}"
+        )
+    if (value := _objects.get(number)) is None:
+        raise FailedPreconditionError(
+            f"the {name} that the program was traced with no longer exists: keep a reference to it"
+        )
+    return value
+
+
+def objects(arguments: dict[str, Any]) -> list[object]:
+    """The live objects among an operator's arguments, which its backward pass will need."""
+    handles = (arguments.get(name) for name in ("client", "share", "progress"))
+    return [_objects.get(handle.partition("@")[0]) for handle in handles if handle]
