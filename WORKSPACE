@@ -2,10 +2,13 @@ workspace(name = "ringfold")
 
 load("//tools:conda.bzl", "conda_libraries")
 load("//tools:cuda.bzl", "cuda_toolkit")
+load("//tools:nanobind.bzl", "nanobind")
 
 conda_libraries(name = "conda")
 
 cuda_toolkit(name = "cuda")
+
+nanobind(name = "nanobind")
 
 # Bazel's built-in repositories load these three rule sets and would download them.
 # The stand-ins keep the build offline.

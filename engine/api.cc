@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "engine/base/status.h"
+#include "engine/problem/layout.h"
 #include "engine/strategy/plan.h"
 
 namespace ringfold {
@@ -17,15 +18,14 @@ class Side {
  public:
   // `tensor` is the rank's q or k.
   static absl::StatusOr<Side> Of(std::string_view name, const TensorView& tensor,
-                                 const Format& format, std::vector<IndexSet> shards, int world) {
-    const int64_t rank = std::ssize(tensor.shape);
-    if (rank != 3 && rank != 4)
-      return Invalid(Describe(InfoOf(name, tensor)), "; expected 4 axes, or 3 if it is packed");
+                                 const Format& format, std::vector<IndexSet> shards, int rank,
+                                 int world) {
     RETURN_IF_ERROR(CheckSize(InfoOf(name, tensor)));
+    ASSIGN_OR_RETURN(const Axes axes, ReadAxes(InfoOf(name, tensor), format));
     Side side;
-    side.batch_ = rank == 4 ? tensor.shape[0] : 1;
-    if (shards.empty() && world == 1)
-      shards.emplace_back(Range{0, tensor.shape[rank - (format.heads_first ? 2 : 3)]});
+    side.batch_ = axes.batch;
+    side.own_length_ = axes.length;
+    if (shards.empty() && world == 1) shards.emplace_back(Range{0, axes.length});
     if (std::ssize(shards) != world) {
       return Invalid("the sharding of ", Quote(name), " has ", shards.size(),
                      " shards; expected one for each of the ", world, " ranks");
@@ -38,6 +38,10 @@ class Side {
     if (all != IndexSet({0, side.length_}))
       return Invalid("the shards of ", Quote(name),
                      " overlap or leave a gap; expected each token once");
+    if (shards[rank].size() != axes.length) {
+      return Invalid(Describe(InfoOf(name, tensor)), "; expected the ", shards[rank].size(),
+                     " tokens that rank ", rank, " holds");
+    }
     side.shards_ = std::move(shards);
     return side;
   }
@@ -45,7 +49,8 @@ class Side {
   // The whole tensor of which this is a shard, with its tokens on the axis `from_last`.
   TensorInfo Whole(std::string_view name, const TensorView& tensor, size_t from_last) const {
     TensorInfo info = InfoOf(name, tensor);
-    if (info.shape.size() >= from_last) info.shape[info.shape.size() - from_last] = length_;
+    if (info.shape.size() >= from_last)
+      info.shape[info.shape.size() - from_last] += length_ - own_length_;
     return info;
   }
 
@@ -59,7 +64,7 @@ class Side {
 
  private:
   std::vector<IndexSet> shards_;
-  int64_t batch_ = 1, length_ = 0;
+  int64_t batch_ = 1, length_ = 0, own_length_ = 0;
 };
 
 absl::Status CheckPresence(const Bindings& like) {
@@ -154,14 +159,16 @@ Engine::Engine(Device device, int rank, int world, Hardware hardware)
 
 absl::StatusOr<std::unique_ptr<Plan>> Engine::MakePlan(const Attention& attention,
                                                        const Sharding& sharding,
-                                                       const Bindings& like) {
+                                                       const Bindings& like, Choice* choice) {
   RETURN_IF_ERROR(CheckPresence(like));
   if (attention.strategy.kind > Strategy::kHeads) return Invalid("that strategy is for contexts");
   const Format& format = attention.options.format;
-  ASSIGN_OR_RETURN(const Side queries, Side::Of("q", like.q, format, sharding.queries, world_));
-  ASSIGN_OR_RETURN(const Side keys,
-                   Side::Of("k", like.k, format,
-                            sharding.keys.empty() ? sharding.queries : sharding.keys, world_));
+  ASSIGN_OR_RETURN(const Side queries,
+                   Side::Of("q", like.q, format, sharding.queries, rank_, world_));
+  ASSIGN_OR_RETURN(
+      const Side keys,
+      Side::Of("k", like.k, format, sharding.keys.empty() ? sharding.queries : sharding.keys, rank_,
+               world_));
   ASSIGN_OR_RETURN(Problem problem, MakeProblem(attention, like, queries, keys));
   if (problem.is_backward() && like.sink_terms.is_given() == problem.sinks.empty())
     return Invalid("a backward pass needs both 'sinks' and 'sink_terms', or neither");
@@ -171,9 +178,25 @@ absl::StatusOr<std::unique_ptr<Plan>> Engine::MakePlan(const Attention& attentio
     shards[rank] = {queries.PositionsOf(rank), keys.PositionsOf(rank)};
   ASSIGN_OR_RETURN(GroupPlan chosen,
                    ChoosePlan(problem, attention.strategy, world_, hardware_, shards));
+  if (choice != nullptr)
+    *choice = {chosen.strategy, chosen.estimate, KernelShares(chosen.estimate, hardware_)};
   return Plan::Create(std::make_shared<const Problem>(std::move(problem)),
                       std::move(chosen.schedules[rank_]), *device_.backend, device_.transport.get(),
                       {like, shards[rank_].queries, shards[rank_].keys});
+}
+
+absl::StatusOr<std::unique_ptr<Plan>> Engine::MakeMergePlan(std::span<const TensorInfo> tensors,
+                                                            const MergeOptions& options,
+                                                            std::string_view boundaries,
+                                                            Choice* choice) {
+  ASSIGN_OR_RETURN(const CheckedRequest checked, CheckMerge(tensors, options));
+  if (std::ssize(boundaries) != (checked.descriptors.empty() ? 0 : checked.descriptors[0].bytes()))
+    return Invalid("the boundaries have ", boundaries.size(), " bytes; expected cu_seqlens_q's");
+  ASSIGN_OR_RETURN(Problem problem, checked.build({&boundaries, 1}));
+  ASSIGN_OR_RETURN(GroupPlan chosen, ChoosePlan(problem, {}, /*world=*/1, hardware_));
+  if (choice != nullptr) *choice = {.estimate = chosen.estimate};
+  return Plan::Create(std::make_shared<const Problem>(std::move(problem)),
+                      std::move(chosen.schedules[0]), *device_.backend, /*transport=*/nullptr);
 }
 
 void Engine::Abort() {

@@ -16,12 +16,15 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "engine/problem/request.h"
 #include "engine/runtime/plan.h"
+#include "engine/strategy/cost_model.h"
 #include "engine/strategy/hardware.h"
 #include "engine/strategy/strategy.h"
 
@@ -56,6 +59,13 @@ struct Peers {
   bool on_one_host = true;  // If so, a CPU engine listens only on loopback.
 };
 
+// What MakePlan chose, and expects of it.
+struct Choice {
+  Strategy strategy;
+  Estimate estimate;
+  std::map<std::string, double> kernel_shares;
+};
+
 // What a rank computes and communicates with.
 struct Device {
   std::unique_ptr<Transport> transport;  // A rank that is alone needs none.
@@ -75,7 +85,15 @@ class Engine {
   // be null. With `dout`, it plans the backward pass. A forward pass may leave out `lse`. It talks
   // to no other rank.
   absl::StatusOr<std::unique_ptr<Plan>> MakePlan(const Attention& attention,
-                                                 const Sharding& sharding, const Bindings& like);
+                                                 const Sharding& sharding, const Bindings& like,
+                                                 Choice* choice = nullptr);
+  // Plans a merge on this rank alone. It has no bindings: the parts and the result lie in the
+  // workspace, at the ports of its schedule. `tensors` are as for CheckMerge, and `boundaries` is
+  // the content of cu_seqlens_q.
+  absl::StatusOr<std::unique_ptr<Plan>> MakeMergePlan(std::span<const TensorInfo> tensors,
+                                                      const MergeOptions& options,
+                                                      std::string_view boundaries,
+                                                      Choice* choice = nullptr);
 
   // The engine's own. Its Finish waits for what was run on it.
   Stream& stream() { return device_.backend->stream(kComputeLane); }

@@ -14,8 +14,8 @@ struct CpuOptions {
   int threads = 1;
 };
 
-// With peers, it loads UCX and sets those of its variables that are not set. So call it before
-// other threads use the environment.
+// With peers, it loads UCX, and meanwhile sets those of its variables that are not set. So no other
+// thread may use the environment during the call.
 absl::StatusOr<std::unique_ptr<Engine>> OpenCpu(const CpuOptions& options, const Peers& peers = {});
 
 struct GpuOptions {
@@ -28,8 +28,9 @@ struct GpuOptions {
   int64_t scratch_bytes = int64_t{1} << 30;
 };
 
-// The same holds for NCCL. Like cudaSetDevice, this and the engine's calls make the GPU current on
-// the calling thread. It fails with FAILED_PRECONDITION in a build without CUDA.
+// NCCL's variables are left as the caller has them, for its own communicators. Like cudaSetDevice,
+// this and the engine's calls make the GPU current on the calling thread. It fails with
+// FAILED_PRECONDITION in a build without CUDA.
 absl::StatusOr<std::unique_ptr<Engine>> OpenGpu(const GpuOptions& options, const Peers& peers = {});
 
 }  // namespace ringfold

@@ -131,7 +131,7 @@ TEST(EngineTest, MistakesAreNamed) {
   EXPECT_THAT(refusal([](Bindings& b) { b.v = {}; }), HasSubstr("'v' is missing"));
   EXPECT_THAT(refusal([](Bindings& b) { b.dq = b.q; }), HasSubstr("also needs 'dout'"));
   EXPECT_THAT(refusal([](Bindings& b) { b.q.shape[1] = 8; }),
-              HasSubstr("expected float32[1,4,2,16]"));
+              HasSubstr("the 4 tokens that rank 0 holds"));
   EXPECT_THAT(refusal([](Bindings& b) { b.k.strides[3] = 2; }), HasSubstr("stride of 1"));
   EXPECT_THAT(refusal([](Bindings& b) { b.k.strides[1] = -32; }), HasSubstr("negative"));
   EXPECT_THAT(refusal([](Bindings& b) { b.out.strides[2] = 0; }), HasSubstr("positive strides"));

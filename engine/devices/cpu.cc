@@ -1,4 +1,6 @@
+#include <cstdlib>
 #include <utility>
+#include <vector>
 
 #include "engine/base/status.h"
 #include "engine/devices.h"
@@ -12,8 +14,10 @@ absl::StatusOr<std::unique_ptr<Engine>> OpenCpu(const CpuOptions& options, const
     return Invalid("threads is ", options.threads, "; expected 1 to ", cpu::kMaxThreads);
   Device device;
   if (peers.world > 1) {
-    SetUcxDefaults();
-    ASSIGN_OR_RETURN(device.transport, CreateUcxTransport({.loopback_only = peers.on_one_host}));
+    const std::vector<const char*> defaults = SetUcxDefaults();
+    auto transport = CreateUcxTransport({.loopback_only = peers.on_one_host});
+    for (const char* name : defaults) unsetenv(name);
+    ASSIGN_OR_RETURN(device.transport, std::move(transport));
   }
   device.backend = cpu::CreateBackend(options.threads);
   Hardware hardware = HardwareNamed("cpu").value_or(Hardware());

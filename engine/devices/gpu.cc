@@ -40,7 +40,6 @@ absl::StatusOr<std::unique_ptr<Engine>> OpenGpu(const GpuOptions& options, const
     return Invalid("the GPU is ", options.index, " and scratch_bytes is ", options.scratch_bytes,
                    "; expected 0 or more, and at least ", cuda::Resources().scratch_bytes);
   }
-  if (peers.world > 1) cuda::SetNcclDefaults();
   ASSIGN_OR_RETURN(const cuda::DriverApi driver, cuda::LoadDriver());
   ASSIGN_OR_RETURN(const cuda::Gpu gpu, cuda::Gpu::Open(driver, options.index));
   ASSIGN_OR_RETURN(const cuda::BackendOptions kernels, ChooseKernels(gpu, options));

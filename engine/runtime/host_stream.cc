@@ -43,17 +43,17 @@ HostStream::~HostStream() {
   thread_.join();
 }
 
-std::shared_ptr<const Event> HostStream::Record() {
+std::shared_ptr<const Event> HostWork::Record() {
   auto event = std::make_shared<HostEvent>();
   Notify([event](const absl::Status& status) { event->Reach(status); });
   return event;
 }
 
-void HostStream::Wait(std::shared_ptr<const Event> event) {
+void HostWork::Wait(std::shared_ptr<const Event> event) {
   Launch([event = std::move(event)] { return static_cast<const HostEvent&>(*event).Await(); });
 }
 
-void HostStream::Launch(absl::AnyInvocable<absl::Status() &&> work) {
+void HostWork::Launch(absl::AnyInvocable<absl::Status() &&> work) {
   Notify([this, work = std::move(work)](const absl::Status& status) mutable {
     if (!status.ok()) return;
     if (absl::Status result = std::move(work)(); !result.ok()) Fail(std::move(result));

@@ -326,9 +326,10 @@ absl::StatusOr<std::unique_ptr<Transport>> CreateUcxTransport(const UcxOptions& 
   return transport;
 }
 
-void SetUcxDefaults() {
+std::vector<const char*> SetUcxDefaults() {
   constexpr std::pair<const char*, const char*> kDefaults[] = {
-      {"UCX_DEBUG_SIGNO", "0"},  // Leave SIGHUP alone.
+      {"UCX_DEBUG_SIGNO", "0"},   // Leave SIGHUP alone.
+      {"UCX_ERROR_SIGNALS", ""},  // And SIGSEGV, SIGBUS, SIGILL and SIGFPE.
       // The allocator's patches serve a cache of RDMA registrations, which never hits here: each
       // request maps its workspace anew.
       {"UCX_MEM_EVENTS", "n"},
@@ -339,7 +340,11 @@ void SetUcxDefaults() {
       {"UCX_MM_FIFO_SIZE", "64"},
       {"UCX_MM_RX_BUFS_GROW", "128"},
   };
-  for (const auto& [name, value] : kDefaults) setenv(name, value, /*replace=*/0);
+  std::vector<const char*> names;
+  for (const auto& [name, value] : kDefaults) {
+    if (std::getenv(name) == nullptr) setenv(names.emplace_back(name), value, /*replace=*/0);
+  }
+  return names;
 }
 
 }  // namespace ringfold

@@ -4,6 +4,7 @@
 #define RINGFOLD_ENGINE_TRANSPORT_UCX_TRANSPORT_H_
 
 #include <memory>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "engine/runtime/transport.h"
@@ -19,8 +20,8 @@ struct UcxOptions {
 absl::StatusOr<std::unique_ptr<Transport>> CreateUcxTransport(const UcxOptions& options);
 
 // Puts the settings that suit Ringfold in the environment, where the user has not set them. Call it
-// before any thread is started.
-void SetUcxDefaults();
+// while no other thread uses the environment. Returns the names that it set.
+std::vector<const char*> SetUcxDefaults();
 
 }  // namespace ringfold
 

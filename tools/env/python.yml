@@ -14,6 +14,9 @@ dependencies:
   - pip:
       - torch==2.14.1
       - transformers==5.27.1
+      - accelerate==1.16.0
+      - diffusers==0.44.0
+      - nanobind-backend==1.0.0
       - grpcio==1.86.0
       - grpcio-tools==1.86.0
       - protobuf==7.37.1

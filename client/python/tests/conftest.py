@@ -60,6 +60,12 @@ def client(server):
 
 
 @pytest.fixture
+def engine():
+    with ringfold.Engine(threads=1) as engine:
+        yield engine
+
+
+@pytest.fixture
 def streamed(monkeypatch):
     """Makes even a small call a stream."""
     monkeypatch.setattr(_paths, "_MOST_UNARY_BYTES", -1)

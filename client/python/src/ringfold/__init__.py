@@ -1,9 +1,10 @@
-"""The client of Ringfold, a service for exact attention over long sequences.
+"""Ringfold: exact attention over long sequences, in your own processes or from a service.
 
-    with ringfold.Client("host:7465") as client:
-        out, lse = client.attention(q, k, v, causal=True)
+    engine = ringfold.Engine()  # or ringfold.Client("host:7465")
+    out, lse = engine.attention(q, k, v, causal=True)
 
-`ringfold.torch` and `ringfold.transformers` import those libraries, on first use.
+`ringfold.torch`, `ringfold.transformers` and `ringfold.diffusers` import those libraries, on first
+use.
 """
 
 import importlib
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from ringfold._client import AsyncClient, Client
 from ringfold._context import AsyncContext, Context
+from ringfold._engine import Engine
 from ringfold._errors import (
     AbortedError,
     CancelledError,
@@ -35,8 +37,10 @@ from ringfold._options import (
     ContextOptions,
     MergeOptions,
     PathOptions,
+    RankOptions,
     StepOptions,
 )
+from ringfold._producer import Producer
 from ringfold._regions import Region
 from ringfold._replies import (
     ContextInfo,
@@ -72,6 +76,7 @@ __all__ = [
     "ContextSpec",
     "DataLossError",
     "DeadlineExceededError",
+    "Engine",
     "FailedPreconditionError",
     "Gradients",
     "Hardware",
@@ -85,6 +90,8 @@ __all__ = [
     "PathOptions",
     "PermissionDeniedError",
     "Phases",
+    "Producer",
+    "RankOptions",
     "RankUsage",
     "Region",
     "ResourceExhaustedError",
@@ -107,12 +114,13 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from ringfold import diffusers as diffusers
     from ringfold import torch as torch
     from ringfold import transformers as transformers
 else:
 
     def __getattr__(name):
-        if name not in ("torch", "transformers"):
+        if name not in ("diffusers", "torch", "transformers"):
             raise AttributeError(f"module 'ringfold' has no attribute {name!r}")
         try:
             return importlib.import_module(f"ringfold.{name}")

@@ -46,7 +46,8 @@ def backward(tensors: Mapping[str, A], options: _options.AttentionOptions) -> Ca
     return Call(run, options)
 
 
-def merge(parts: Iterable[tuple[A, A]], options: _options.MergeOptions) -> Call[Result[A]]:
+def name_parts(parts: Iterable[tuple[A, A]], options: _options.MergeOptions) -> dict[str, Any]:
+    """A merge's tensors, by the API's names."""
     _options.check_names(options, _options.MergeOptions)
     tensors, parts = _options.tensors(options), list(parts)
     if not parts:
@@ -55,7 +56,12 @@ def merge(parts: Iterable[tuple[A, A]], options: _options.MergeOptions) -> Call[
         if not isinstance(part, Sequence) or len(part) != 2:
             raise _options.invalid(f"parts[{i}]", type(part), "a pair (out, lse)")
         tensors[f"out.{i}"], tensors[f"lse.{i}"] = part
-    request, model = Request(_MERGE, tensors, {**options, "path": "routed"}), parts[0][0]
+    return tensors
+
+
+def merge(parts: Iterable[tuple[A, A]], options: _options.MergeOptions) -> Call[Result[A]]:
+    tensors = name_parts(parts, options)
+    request, model = Request(_MERGE, tensors, {**options, "path": "routed"}), tensors["out.0"]
     return Call(lambda attempt: _paths.run(request, attempt).result(model), options)
 
 

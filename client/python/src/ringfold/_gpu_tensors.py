@@ -34,3 +34,12 @@ class Stream:
         import torch
 
         return torch.empty(shape, dtype=getattr(torch, dtype), device=self._device)
+
+    def is_capturing(self) -> bool:
+        import torch
+
+        with torch.cuda.device(self._device):
+            return bool(torch.cuda.is_current_stream_capturing())
+
+    def wait_for(self, other: "Stream") -> None:
+        self._stream.wait_stream(other._stream)

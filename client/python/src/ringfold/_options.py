@@ -15,6 +15,8 @@ Strategy: TypeAlias = Literal["auto", "ring", "zigzag", "ulysses", "hybrid", "al
 Path: TypeAlias = Literal["auto", "routed", "direct", "shared", "device"]
 _PATHS = get_args(Path)
 Phase: TypeAlias = Literal["upload", "compute", "download"]
+Order: TypeAlias = Literal["contiguous", "zigzag"]
+Ranges: TypeAlias = Sequence[tuple[int, int]]
 # A NumPy array, a PyTorch tensor or a list. To name them would make type checkers need PyTorch.
 TensorLike: TypeAlias = Any
 
@@ -77,6 +79,10 @@ class AttentionTensors(_HeadTensors, total=False):
     """Broadcasts to [B,Hq,Sq,Sk]. Bool: true is visible. Floating: added to the score."""
 
 
+# The tensors whose contents shape a plan.
+SMALL_TENSORS = frozenset(AttentionTensors.__annotations__) - {"attn_mask"}
+
+
 class _ScoreOptions(_HeadTensors, PathOptions, _ResultOptions, total=False):
     causal: bool | None
     window: tuple[int, int] | None
@@ -104,6 +110,17 @@ class AttentionOptions(AttentionTensors, _ScoreOptions, _LayoutOptions, total=Fa
     strategy: Strategy | None
     ulysses_degree: int | None
     """The size of a team, for the strategy "hybrid"."""
+
+
+class RankOptions(AttentionOptions, total=False):
+    """The keywords of an `Engine` or a `Producer`. The further ones say which tokens it holds."""
+
+    order: Order | None
+    """By default its own. "contiguous" takes any lengths, and "zigzag" those of `shard`."""
+    ranges: Ranges | None
+    """Instead of `order`: the pairs (first, past the last) that it holds, in rising order."""
+    kv_ranges: Ranges | None
+    """The same for k and v. By default `ranges`."""
 
 
 class MergeOptions(_LayoutOptions, total=False):
@@ -181,6 +198,12 @@ def path(value: Any) -> Path:
     if not isinstance(value, str) or value not in _PATHS:
         raise invalid("path", value, f"one of {', '.join(_PATHS)}")
     return cast(Path, value)
+
+
+def progress(value: Any) -> Any:
+    if value is not None and not callable(value):
+        raise invalid("progress", value, "a function")
+    return value
 
 
 def travel(value: object) -> int:

@@ -69,7 +69,7 @@ class Summary:
     seed: int
     """With dropout: the seed that was given or drawn, which `backward` needs."""
     path: str | None
-    """The way that the large tensors took: "routed", "direct" or "shared"."""
+    """The way that the large tensors took, as in `Result.path`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -185,7 +185,7 @@ class _Report:
 
     _summary: Summary | bytes  # Serialized until it is first read.
     path: str = "routed"
-    """The way that the tensors took: "routed", "direct" or "shared"."""
+    """The way that the tensors took: "routed", "direct", "shared" or "device"; or "engine"."""
 
     @property
     def summary(self) -> Summary:

@@ -99,9 +99,7 @@ class Request:
     def __init__(
         self, protocol: Protocol, tensors: Mapping[str, object], options: Mapping[str, Any]
     ) -> None:
-        self.protocol, self.progress = protocol, options.get("progress")
-        if self.progress is not None and not callable(self.progress):
-            raise _options.invalid("progress", self.progress, "a function")
+        self.protocol, self.progress = protocol, _options.progress(options.get("progress"))
         self.path = None if options.get("path") is None else _options.path(options["path"])
         self.share = options.get("share")
         if self.share is not None and not isinstance(self.share, Share):

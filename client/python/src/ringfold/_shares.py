@@ -3,19 +3,18 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Literal, TypeAlias, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from ringfold import _arrays, _options
 from ringfold._errors import InvalidArgumentError
+from ringfold._options import Order, Ranges
 
 A = TypeVar("A")
-Order: TypeAlias = Literal["contiguous", "zigzag"]
-Ranges: TypeAlias = Sequence[tuple[int, int]]
 
 
-def _ranges(tokens: int, producer: int, producers: int, order: Order) -> Ranges:
+def cut(tokens: int, producer: int, producers: int, order: Order) -> Ranges:
     if _options.integer("producers", producers, bits=32) < 1:
         raise _options.invalid("producers", producers, "1 or more")
     if not 0 <= _options.integer("producer", producer) < producers:
@@ -57,7 +56,7 @@ class Share:
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name:
             raise _options.invalid("name", self.name, "a string that is not empty")
-        _ranges(0, self.producer, self.producers, self.order)
+        cut(0, self.producer, self.producers, self.order)
 
 
 def next_call(share: Share) -> dict[str, object]:
@@ -73,7 +72,7 @@ def held(share: Share, name: str, length: int, is_key: bool) -> tuple[int, Range
     ranges = share.kv_ranges if is_key and share.kv_ranges is not None else share.ranges
     tokens = length * share.producers if tokens is None else _options.integer("tokens", tokens)
     if ranges is None:
-        ranges = _ranges(tokens, share.producer, share.producers, share.order)
+        ranges = cut(tokens, share.producer, share.producers, share.order)
     pairs = [_options.integers("a range", pair) for pair in ranges]
     bounds = [0, *itertools.chain(*sorted(pairs)), tokens]
     if any(len(pair) != 2 for pair in pairs) or bounds != sorted(bounds):
@@ -111,7 +110,7 @@ def shard(x: A, producer: int, producers: int, *, axis: int, order: Order = "con
     "contiguous" cuts `producers` pieces, as equal as can be. "zigzag" cuts twice as many, and gives
     producer i the ith from each end, which evens out causal work.
     """
-    ranges = _ranges(_length(x, axis), producer, producers, order)
+    ranges = cut(_length(x, axis), producer, producers, order)
     return cast(A, _gather([(x, first, end) for first, end in ranges], axis))
 
 
@@ -122,7 +121,7 @@ def unshard(parts: Sequence[A], *, axis: int, order: Order = "contiguous") -> A:
     pieces = {}
     for producer, part in enumerate(parts):
         at = 0
-        for first, end in _ranges(sum(lengths), producer, len(parts), order):
+        for first, end in cut(sum(lengths), producer, len(parts), order):
             pieces[first, end] = part, at, at + end - first
             at += end - first
         if at != lengths[producer]:

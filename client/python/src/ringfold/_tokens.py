@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from ringfold import _shares
 from ringfold._errors import InvalidArgumentError, UnsupportedError
-from ringfold._shares import Ranges, Share
+from ringfold._options import Ranges
+from ringfold._shares import Share
 
 KEYS = ("k", "v", "dk", "dv")
 
@@ -77,6 +78,12 @@ class Holding:
             return -1 if self._lse_layout == "bhs" else -2
         return -2 if self._heads_first else -3
 
+    def axis(self, name: str, shape: tuple[int, ...]) -> int:
+        """That of the tokens, in an input that has some."""
+        if len(shape) + (name == "lse") not in (3, 4):
+            raise InvalidArgumentError(f"{name} has shape {list(shape)}, with no axis of tokens")
+        return self._axis(name)
+
     def _resized(self, name: str, shape: tuple[int, ...], length: int) -> tuple[int, ...]:
         sizes = list(shape)
         sizes[self._axis(name)] = length
@@ -86,9 +93,7 @@ class Holding:
         """Call it for every input, before `tokens` and `result`."""
         if self._share is None or not self.has_tokens(name):
             return shape
-        if len(shape) + (name == "lse") not in (3, 4):
-            raise InvalidArgumentError(f"{name} has shape {list(shape)}, with no axis of tokens")
-        held = _shares.held(self._share, name, shape[self._axis(name)], name in KEYS)
+        held = _shares.held(self._share, name, shape[self.axis(name, shape)], name in KEYS)
         self._held.setdefault(name in KEYS, held)
         return self._resized(name, shape, held[0])
 

@@ -1,0 +1,1 @@
+"""The compiled parts of Ringfold. Use them through the package `ringfold`."""

@@ -1,0 +1,70 @@
+"""The engine's bindings. Failures are raised as the exceptions of `ringfold`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
+
+VERSION: str
+MOST_THREADS: int
+
+# What DLPack can import, with the number of its type.
+_Arrays: TypeAlias = Mapping[str, tuple[object, int | None]]
+_Shards: TypeAlias = Sequence[Sequence[Sequence[int]]]
+# Called during long waits and runs, with the fraction that is done. What it raises ends them.
+_Poll: TypeAlias = Callable[[float], object]
+
+class Tensors:
+    def add(self, arrays: _Arrays, are_dense: bool, /) -> None: ...
+    def key(self) -> bytes: ...
+
+class Plan:
+    workspace_bytes: int
+    bytes: int
+    flops: float
+    seconds: float
+    strategy: str
+    ulysses_degree: int
+    kernel_shares: dict[str, float]
+    results: list[tuple[str, list[int], str]]
+    """The name, shape and type of each."""
+    inputs: dict[int, tuple[int, int]]
+    """For a merge: where each tensor lies in the workspace, as [tokens, heads, row]."""
+    outputs: dict[int, tuple[int, int]]
+
+class Rank:
+    """A device is a GPU's index, or -1 for the host."""
+
+    def __init__(
+        self, threads: int, rank: int, world: int, on_one_host: bool, sockets: Sequence[int], /
+    ) -> None: ...
+    def open(self, device: int, uses_cudnn: bool, poll: _Poll, /) -> None: ...
+    def all_gather(self, own: bytes, poll: _Poll, /) -> list[bytes]: ...
+    def plan(
+        self,
+        device: int,
+        settings: object,
+        inputs: Tensors,
+        small_tensors: _Arrays,
+        queries: _Shards,
+        keys: _Shards,
+        /,
+    ) -> Plan: ...
+    def plan_merge(
+        self,
+        device: int,
+        settings: object,
+        tensors: Sequence[tuple[str, Sequence[int], int | None]],
+        boundaries: bytes,
+        /,
+    ) -> Plan: ...
+    def run(
+        self,
+        plan: Plan,
+        tensors: Tensors,
+        workspace: object,
+        stream: int,
+        poll: _Poll,
+        has_timeline: bool,
+        /,
+    ) -> list[tuple[bool, str, int, float, float]]: ...
+    def finish(self) -> None: ...
+    def fail(self, reason: str, /) -> None: ...

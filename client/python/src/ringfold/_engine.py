@@ -1,0 +1,168 @@
+"""The engine, in the caller's process."""
+
+import contextlib
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, TypeVar, Unpack
+
+from ringfold import _bootstrap, _calls, _options, _ranks, _session
+from ringfold._connection import Patience
+from ringfold._engine_calls import AttendCall, MergeCall
+from ringfold._errors import CancelledError, FailedPreconditionError
+from ringfold._options import MergeOptions, Order, RankOptions
+from ringfold._replies import Gradients, Result
+from ringfold._session import Session, Watch
+
+A = TypeVar("A")
+
+_ALONE = _bootstrap.Links([], on_one_host=True, neighbours=1)
+_HOLDING = "order", "ranges", "kv_ranges", "share"
+
+
+def _default_threads(neighbours: int) -> int:
+    share = max(len(os.sched_getaffinity(0)) // neighbours, 1)
+    torch = sys.modules.get("torch")
+    return share if torch is None else min(share, int(torch.get_num_threads()))
+
+
+class Engine(_ranks.Rank):
+    """Computes attention in this process, on the tensors where they lie. Threads may share it.
+
+    On CUDA tensors a call only queues work, on the current stream.
+    """
+
+    def __init__(
+        self,
+        threads: int | None = None,
+        *,
+        group: Any = None,
+        order: Order = "contiguous",
+        timeout: float | None = None,
+        kernel: Literal["auto", "ringfold"] = "auto",
+    ) -> None:
+        """With a group, every process of it must make one.
+
+        Args:
+            threads: for tensors on the CPU. By default its share of the host's cores, and no more
+                than PyTorch uses.
+            group: a process group, or one axis of a device mesh. It is used only here.
+            order: which tokens each rank holds, as in `shard`. "contiguous" takes any lengths.
+            timeout: seconds for each call. By default a call waits half an hour for a rank that
+                is alive, and computes without limit.
+            kernel: "ringfold" does without cuDNN.
+        """
+        most = _session.bindings().MOST_THREADS
+        super().__init__(group, order)
+        if threads is not None and not 1 <= _options.integer("threads", threads) <= most:
+            raise _options.invalid("threads", threads, f"1 to {most}")
+        if kernel not in ("auto", "ringfold"):
+            raise _options.invalid("kernel", kernel, "auto or ringfold")
+        self._patience, self._kernel = Patience().override({"timeout": timeout}), kernel
+        links = _bootstrap.connect(self.group, self.rank, self.world) if self.world > 1 else _ALONE
+        self.threads = int(threads or min(_default_threads(links.neighbours), most))
+        self._merger = Engine(self.threads, kernel="ringfold") if self.world > 1 else None
+        self._start(links)
+
+    def _start(self, links: _bootstrap.Links) -> None:
+        self._session = Session(self.threads, self.rank, self.world, links, self._kernel == "auto")
+        self._close = weakref.finalize(self, self._session.close)
+        self._lock = threading.RLock()
+        self._watch: Watch | None = None  # Of the call under way.
+
+    @_calls.takes_other_names
+    def attention(self, q: A, k: A, v: A, **options: Unpack[RankOptions]) -> Result[A]:
+        return self._attend({"q": q, "k": k, "v": v}, options).result(q)
+
+    @_calls.takes_other_names
+    def backward(
+        self, q: A, k: A, v: A, out: A, lse: A, dout: A, **options: Unpack[RankOptions]
+    ) -> Gradients[A]:
+        tensors = {"q": q, "k": k, "v": v, "out": out, "lse": lse, "dout": dout}
+        return self._attend(tensors, options).gradients(q)
+
+    def merge(self, parts: Iterable[tuple[A, A]], **options: Unpack[MergeOptions]) -> Result[A]:
+        with self._turn():
+            if self._merger is not None:
+                return self._merger.merge(parts, **options)
+            tensors = _calls.name_parts(parts, options)
+            call = MergeCall(self._session, self._watch_for(options), tensors, options)
+            call.run()
+        return call.result(tensors["out.0"])
+
+    def all_gather(self, value: Any) -> list[Any]:
+        with self._turn():
+            return super().all_gather(value)
+
+    def close(self) -> None:
+        """Waits for its work, and frees its threads and memory. Other ranks' calls then fail."""
+        with self._lock:
+            self._close()
+            if self._merger is not None:
+                self._merger.close()
+
+    def __repr__(self) -> str:
+        return f"<ringfold.Engine, rank {self.rank} of {self.world}>"
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        if self._session.pid != os.getpid() and self._close.alive:
+            if self.world > 1:
+                raise FailedPreconditionError("an engine with a group does not survive a fork")
+            self._close()
+            self._start(_ALONE)
+        with self._lock:
+            if not self._close.alive:
+                raise CancelledError("the engine is closed")
+            if self._watch is not None:
+                raise FailedPreconditionError("the engine was called from within one of its calls")
+            self._watch = Watch(self._patience.timeout)
+            try:
+                yield
+            finally:
+                self._watch = None
+
+    def _watch_for(self, options: Any) -> Watch:
+        self._watch = Watch(self._patience.override(options).timeout, options.get("progress"))
+        return self._watch
+
+    def _exchange(self, own: bytes) -> Sequence[bytes]:
+        assert self._watch is not None
+        return list(self._session.native.all_gather(own, self._watch.wait))
+
+    def _attend(self, tensors: Mapping[str, object], options: RankOptions) -> AttendCall:
+        with self._turn():
+            if self.world > 1 or not options.keys().isdisjoint(_HOLDING):
+                return self._attend_together(tensors, options)
+            call = AttendCall(self._session, self._watch_for(options), tensors, options)
+            call.prepare(_ranks.Sharding(), call.drawn_seed)
+            call.run()
+            return call
+
+    def _attend_together(self, tensors: Mapping[str, object], options: RankOptions) -> AttendCall:
+        """What goes wrong on one rank before the run is an error on all, and ends only the call."""
+        call: AttendCall
+
+        def describe() -> _ranks.Statement:
+            nonlocal call
+            call = AttendCall(self._session, self._watch_for(options), tensors, options)
+            terms, held = self._describe(call.settings, call.arrays | call.small, options)
+            terms["the device"] = "the CPU" if call.place.device < 0 else "a GPU"
+            return terms, [*held, call.drawn_seed]
+
+        def prepare() -> _ranks.Statement:
+            call.prepare(sharding, drawn_seed=said[0][2])
+            return {"the call": "a run"}, None
+
+        terms, said = self._agree(describe)
+        sharding = _ranks.sharding(terms, said)
+        try:
+            self._agree(prepare)
+            call.run()
+        except BaseException as error:
+            if not isinstance(error, Exception) or call.has_begun:  # Others may wait in the run.
+                self._session.native.fail(repr(error))
+            raise
+        return call

@@ -1,0 +1,87 @@
+"""Where an engine's call has its tensors: in NumPy's arrays, or in PyTorch's on one GPU."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ringfold import _arrays, _gpu_tensors
+from ringfold._errors import InvalidArgumentError
+
+
+def _without_repeats(x: Any, strides: Sequence[int]) -> Any:
+    """So that a copy of a broadcast view is no larger than what it views."""
+    return x[tuple(slice(1 if stride == 0 else None) for stride in strides[:-1])]
+
+
+def _has_dense_rows(name: str, shape: Sequence[int], strides: Sequence[int], unit: int) -> bool:
+    return name.startswith("lse") or shape[-1] < 2 or strides[-1] == unit
+
+
+def _with_axes(name: str, x: Any) -> Any:
+    if x.ndim == 0 and name != "attn_mask":
+        raise InvalidArgumentError(f"{name} is a scalar; expected a tensor with axes")
+    return x if x.ndim else x[None]
+
+
+class Host:
+    """Tensors on a device that has no engine are copied here."""
+
+    device, stream = -1, 0
+
+    def take(self, name: str, value: object) -> Any:
+        """An array that the engine can read. It is a view, if the vectors are dense."""
+        x = _with_axes(name, _arrays.to_numpy(name, value))
+        is_plain = x.flags.aligned and x.dtype.isnative and min(x.strides) >= 0
+        if is_plain and _has_dense_rows(name, x.shape, x.strides, x.itemsize):
+            return x
+        dense = _without_repeats(_arrays.bits(x), x.strides).astype(f"u{x.itemsize}", order="C")
+        return np.broadcast_to(dense.view(x.dtype.newbyteorder("=")), x.shape)
+
+    def empty(self, shape: Sequence[int], dtype: str) -> Any:
+        return np.empty(shape, _arrays.numpy_dtype(dtype))
+
+    def export(self, x: Any) -> object:
+        return _arrays.bits(x)
+
+
+class Gpu:
+    """Memory comes from PyTorch's allocator, and work goes on its current stream."""
+
+    def __init__(self, index: int, model: Any) -> None:
+        import torch
+
+        self.device, self.current = index, _gpu_tensors.Stream(model)
+        self.stream = self.current.handle
+        self.export = torch.to_dlpack
+
+    def take(self, name: str, value: Any) -> Any:
+        if _gpu_tensors.index_of(value) == self.device:
+            _arrays.check_tensor(name, value)
+            x = _with_axes(name, value.detach().resolve_neg())
+            if _has_dense_rows(name, x.shape, x.stride(), 1):
+                return x
+        elif _gpu_tensors.index_of(value) is not None:
+            _arrays.check_tensor(name, value)
+            x = _with_axes(name, value.detach())
+        else:
+            x = _arrays.to_torch(np.require(HOST.take(name, value), requirements="W"))
+        few = _without_repeats(x, x.stride())
+        return self.empty(few.shape, _arrays.dtype_name(x.dtype)).copy_(few).expand(x.shape)
+
+    def empty(self, shape: Sequence[int], dtype: str) -> Any:
+        return self.current.empty(tuple(shape), dtype)
+
+
+HOST = Host()
+Place: TypeAlias = Host | Gpu
+
+
+def of(model: object) -> Place:
+    index = _gpu_tensors.index_of(model)
+    return HOST if index is None else Gpu(index, model)
+
+
+def exported(place: Place, arrays: Mapping[str, Any]) -> dict[str, tuple[object, int | None]]:
+    """As the bindings take them."""
+    return {name: (place.export(x), _arrays.data_type(x.dtype)) for name, x in arrays.items()}
