@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from bench.contexts import decode, long_context
+from bench.engine import engine, ranks
 from bench.paths import paths
 from bench.planner import auto, memory, planning, simulated, window
 from bench.python_client import python
@@ -18,6 +19,7 @@ from bench.training import backward
 
 BENCHMARKS: list[Callable[[Path], None]] = [
     *(pytorch, kernel, scaling, latency, lengths, backward, decode, long_context, paths, python),
+    *(engine, ranks),
     *(sharing, window, auto, planning, memory, recovery, simulated),
 ]
 

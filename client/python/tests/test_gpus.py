@@ -61,6 +61,7 @@ class FakeCuda:
     def __init__(self, patch):
         self.driver = driver = ctypes.CDLL(str(LIBRARY))
         self.index, self.has_handles, self.stream, self.spans = 0, True, 0, []
+        self.is_capturing, self.waits = False, []
         patch.setattr(_cuda, "_driver", lambda: driver)
         patch.setattr(_gpu_tensors, "index_of", self.index_of)
         cuda = self
@@ -71,6 +72,12 @@ class FakeCuda:
 
             def __init__(self, tensor):
                 self.handle = cuda.stream
+
+            def is_capturing(self):
+                return cuda.is_capturing
+
+            def wait_for(self, other):
+                cuda.waits.append((self.handle, other.handle))
 
         patch.setattr(_gpu_tensors, "Stream", Stream)
 
