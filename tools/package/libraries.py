@@ -1,14 +1,13 @@
 """Installs the C++ client and engine: archives, headers, libraries and the files to find them."""
 
 import os
-import platform
 import re
 import shlex
 import shutil
 import subprocess
 from pathlib import Path
 
-from tools.package.program import PREFIX, install_libraries, needed_by, relocate
+from tools.package.program import BINUTILS, PREFIX, install_libraries, needed_by, relocate
 
 ARCHIVES = [Path(f"bazel-bin/{name}/libringfold_{name}.a") for name in ("client", "engine")]
 GENERATED = Path("bazel-bin/proto")
@@ -47,8 +46,7 @@ def install_headers(include: Path) -> set[Path]:
 
 
 def soname(library: Path) -> str:
-    readelf = PREFIX / f"bin/{platform.machine()}-conda-linux-gnu-readelf"
-    listing = subprocess.check_output([readelf, "--dynamic", library], text=True)
+    listing = subprocess.check_output([f"{BINUTILS}readelf", "--dynamic", library], text=True)
     return str(re.findall(r"\(SONAME\).*\[(.+)\]", listing)[0])
 
 

@@ -12,6 +12,9 @@ from tools.package.program import PREFIX
 COMPILED_IN = {"cli11", "cpp-httplib", "nlohmann_json"}
 FRONTEND = "nvidia_cudnn_frontend"
 
+# For each name: its version, its licence's identifier and the licence's files.
+type Components = dict[str, tuple[str, str, list[Path]]]
+
 
 def texts(record: dict[str, Any]) -> list[Path]:
     """Most packages leave their licence in the package cache, and do not install it."""
@@ -26,13 +29,19 @@ def texts(record: dict[str, Any]) -> list[Path]:
     return found
 
 
-def install_licenses(root: Path, bundled: set[Path]) -> None:
+def wheel_component(prefix: Path, name: str, spdx: str) -> Components:
+    """A package that pip installed in the environment at `prefix`."""
+    (wheel,) = prefix.glob(f"lib/python3.12/site-packages/{name}-*.dist-info")
+    return {name: (wheel.stem.split("-")[1], spdx, list(wheel.glob("licenses/*")))}
+
+
+def install_licenses(root: Path, bundled: set[Path], others: Components | None = None) -> None:
     """`bundled` are the files that were taken from the build environment."""
     every = (json.loads(path.read_text()) for path in (PREFIX / "conda-meta").glob("*.json"))
     records = {record["name"]: record for record in every}
     owners = {PREFIX / file: name for name, record in records.items() for file in record["files"]}
 
-    components = {}
+    components = dict(others or {})
     for name in {owners[path] for path in bundled} | COMPILED_IN:
         record = records[name]
         files = texts(record)
@@ -41,8 +50,7 @@ def install_licenses(root: Path, bundled: set[Path]) -> None:
             files += [path for path in texts(linker) if path.name == "COPYING3"]
         components[name] = (record["version"], record["license"], files)
     if cuda := os.environ.get("RINGFOLD_CUDA_PREFIX"):
-        (wheel,) = Path(cuda).glob(f"lib/python3.12/site-packages/{FRONTEND}-*.dist-info")
-        components[FRONTEND] = (wheel.stem.split("-")[1], "MIT", list(wheel.glob("licenses/*")))
+        components |= wheel_component(Path(cuda), FRONTEND, "MIT")
 
     folder = root / "share/licenses"
     for name, (_, _, files) in components.items():

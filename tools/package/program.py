@@ -1,6 +1,7 @@
 """Copies the program and its libraries out of the build environment, so that they run anywhere."""
 
 import os
+import platform
 import re
 import subprocess
 from collections.abc import Iterable
@@ -9,6 +10,7 @@ from pathlib import Path
 if "RINGFOLD_PREFIX" not in os.environ:
     raise SystemExit("RINGFOLD_PREFIX is not set: run this through ./dev")
 PREFIX = Path(os.environ["RINGFOLD_PREFIX"])
+BINUTILS = f"{PREFIX}/bin/{platform.machine()}-conda-linux-gnu-"
 PROGRAM = Path("out/bin/ringfold")
 
 # These are loaded at run time, so nothing names them.

@@ -1,6 +1,7 @@
 """A private service, as a child process."""
 
 import contextlib
+import importlib.util
 import os
 import re
 import secrets
@@ -121,6 +122,20 @@ class LocalClient(Client):
         self._stop()
 
 
+def _find_program(program: str | os.PathLike[str] | None) -> str:
+    if program is None and (runtime := importlib.util.find_spec("ringfold_runtime")):
+        for folder in runtime.submodule_search_locations or ():
+            if packaged := shutil.which(os.path.join(folder, "bin/ringfold")):
+                return packaged
+    name = "ringfold" if program is None else os.fspath(program)
+    if (found := shutil.which(name)) is None:
+        raise FileNotFoundError(
+            f"ringfold.local needs the program {name!r}: install the package's [runtime] extra, "
+            "put it on PATH, or give its path as program="
+        )
+    return found
+
+
 def local(
     workers: int | None = None,
     *,
@@ -129,7 +144,7 @@ def local(
     shared_memory: bool = False,
     path: _options.Path = "auto",
     flags: Sequence[str] = (),
-    program: str | os.PathLike[str] = "ringfold",
+    program: str | os.PathLike[str] | None = None,
 ) -> LocalClient:
     """Starts a private service, waits until it is ready, and returns its client.
 
@@ -142,17 +157,14 @@ def local(
             network namespace needs none, since it lends the service its memory.
         path: the client's default.
         flags: other flags of `ringfold serve`, such as "--memory-limit=4G".
-        program: a path, or a name to look for on PATH.
+        program: a path, or a name to look for on PATH. By default the [runtime] extra's, or else
+            `ringfold` on PATH.
     """
-    if (found := shutil.which(program)) is None:
-        raise FileNotFoundError(
-            f"ringfold.local needs the program {os.fspath(program)!r}, which pip does not install: "
-            "put it on PATH, or give its path as program="
-        )
+    found = _find_program(program)
     if isinstance(flags, str):
         raise _options.invalid("flags", flags, "a list of strings")
     named = {"workers": workers, "threads": threads, "backend": backend}
-    command = [os.fspath(found), "serve", "--listen=127.0.0.1:0", "--metrics-listen=127.0.0.1:0"]
+    command = [found, "serve", "--listen=127.0.0.1:0", "--metrics-listen=127.0.0.1:0"]
     command += [f"--{name}={value}" for name, value in named.items() if value is not None]
     shared_memory = _options.flag("shared_memory", shared_memory)
     return LocalClient([*command, *flags], shared_memory, _options.path(path))
