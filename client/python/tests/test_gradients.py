@@ -5,6 +5,7 @@ import math
 import random
 from functools import partial
 
+import exact
 import numpy as np
 import pytest
 import torch
@@ -29,36 +30,8 @@ def registered(client):
     ringfold.torch.register(None)
 
 
-def assert_same_gradients(ours, theirs, *inputs):
-    """`theirs` runs in float64.
-
-    In 16 bits, out is rounded before the backward pass, the gradient after it, and a broadcast
-    input's once more: each by half an eps of the largest terms.
-    """
-    leaves = [x.clone().requires_grad_() for x in inputs]
-    doubles = [x.double().requires_grad_() for x in inputs]
-    out, want = ours(*leaves), theirs(*doubles)
-    dout = torch.randn_like(out)
-    got = out, *torch.autograd.grad(out, leaves, dout)
-    wanted = want, *torch.autograd.grad(want, doubles, dout.double())
-    error = reference.FLOAT32_ERROR + 3 * torch.finfo(out.dtype).eps / 2
-    assert [x.dtype for x in got[1:]] == [x.dtype for x in inputs]
-    for x, y in zip(got, wanted, strict=True):
-        allowed = error * max(y.abs().max().item(), 1)
-        torch.testing.assert_close(x.double(), y, rtol=0, atol=allowed)
-
-
-def plain(q, k, v, sinks=None, *, causal=False, window=(-1, -1), softcap=0, slopes=None, kept=1):
-    """Attention on [B,S,H,D], written out. `kept` multiplies the weights."""
-    k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], 2) for x in (k, v))
-    s = torch.einsum("bihd,bjhd->bhij", q, k) / math.sqrt(q.shape[3])
-    s = softcap * torch.tanh(s / softcap) if softcap else s
-    ahead = torch.arange(k.shape[1]) - torch.arange(q.shape[1])[:, None] - k.shape[1] + q.shape[1]
-    s = s if slopes is None else s - slopes[:, None, None] * ahead.abs()
-    left, right = (math.inf if side < 0 else side for side in window)
-    e = s.exp() * ((-left <= ahead) & (ahead <= (0 if causal else right)))
-    total = e.sum(3, keepdim=True) + (0 if sinks is None else sinks.exp()[:, None, None])
-    return torch.einsum("bhij,bjhd->bihd", kept * e / total.where(total > 0, 1), v)
+def plain(q, k, v, sinks=None, **options):
+    return exact.attention(q, k, v, sinks=sinks, **options)[0]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -73,13 +46,13 @@ def test_sdpa_grid(dtype, mask, leading, enable_gqa):
         inputs = [torch.randn(*a, *b).to(dtype) for a, b in zip(leading, tails, strict=True)]
         visible, bias = torch.rand(queries, keys) < 0.7, torch.randn(queries, keys).double()
         given = {"bool": visible, "bias": bias.float()}.get(mask)
-        exact = given.double() if mask == "bias" else given
+        double = given.double() if mask == "bias" else given
         keywords = {"is_causal": mask == "causal", "enable_gqa": enable_gqa}
         with sdpa_kernel(SDPBackend.MATH):
-            assert_same_gradients(
+            exact.assert_same_gradients(
                 partial(scaled_dot_product_attention, attn_mask=given, **keywords),
                 partial(
-                    torch.nn.functional.scaled_dot_product_attention, attn_mask=exact, **keywords
+                    torch.nn.functional.scaled_dot_product_attention, attn_mask=double, **keywords
                 ),
                 *inputs,
             )
@@ -98,22 +71,20 @@ def test_every_option_and_strategy(seed):
         "softcap": rng.choice([0, 1.5]),
     }
     slopes, dropout = rng.choice([None, torch.rand(6) / 4]), rng.choice([0, 0.3])
-    kept = torch.tensor(reference.kept_by_dropout((2, 6, queries, keys), dropout, seed)).double()
-    others = {"alibi_slopes": slopes, "dropout": dropout, "seed": seed}
-    others |= {"strategy": STRATEGIES[seed % 7], "path": rng.choice(["routed", "direct", "shared"])}
+    options |= {"alibi_slopes": slopes, "dropout": dropout, "seed": seed}
+    others = {"strategy": STRATEGIES[seed % 7], "path": rng.choice(["routed", "direct", "shared"])}
 
     def ours(q, k, v, sinks=None):
         return ringfold.torch.attention(q, k, v, sinks=sinks, **options, **others)[0]
 
-    theirs = partial(plain, **options, slopes=slopes, kept=kept / (1 - dropout))
-    assert_same_gradients(ours, theirs, *inputs)
+    exact.assert_same_gradients(ours, partial(plain, **options), *inputs)
 
 
 def test_flash_functions():
     inputs = torch.randn(1, 30, 4, 16), *torch.randn(2, 1, 30, 2, 16)
     theirs = partial(plain, causal=True, window=(7, 0), softcap=2)
     keywords = {"causal": True, "window_size": (7, 0), "softcap": 2}
-    assert_same_gradients(partial(flash_attn_func, **keywords), theirs, *inputs)
+    exact.assert_same_gradients(partial(flash_attn_func, **keywords), theirs, *inputs)
 
     def packed(*qkv):
         cuts = torch.tensor([0, 11, 11, 30])
@@ -122,7 +93,7 @@ def test_flash_functions():
     def apart(*qkv):
         return torch.cat(list(map(theirs, *(x.split([11, 19], 1) for x in qkv))), 1)
 
-    assert_same_gradients(packed, apart, *inputs)
+    exact.assert_same_gradients(packed, apart, *inputs)
 
 
 def test_without_a_seed_each_call_draws_and_reports_its_own(server):
@@ -174,9 +145,9 @@ def test_the_drop_ins_dropout_follows_pytorchs_generator(client, function):
     inputs = torch.randn(3, 1, 20, 2, 8)
     torch.manual_seed(1)
     assert not torch.equal(function(*inputs), function(*inputs))
-    kept = reference.kept_by_dropout((1, 2, 20, 20), 0.4, client.calls[0]["seed"])
+    theirs = partial(plain, dropout=0.4, seed=client.calls[0]["seed"])
     torch.manual_seed(1)
-    assert_same_gradients(function, partial(plain, kept=torch.tensor(kept / 0.6)), *inputs)
+    exact.assert_same_gradients(function, theirs, *inputs)
 
 
 def test_the_clients(client, server, qkv):
@@ -185,8 +156,8 @@ def test_the_clients(client, server, qkv):
     gradients = client.backward(*qkv, out, lse, qkv[0], **options)
     doubles = [torch.tensor(x).double().requires_grad_() for x in (*qkv, options["sinks"])]
     want = torch.autograd.grad(plain(*doubles, causal=True), doubles, doubles[0].detach())
-    for got, exact in zip((*gradients, gradients.dsinks), want, strict=True):
-        np.testing.assert_allclose(got, exact, atol=reference.FLOAT32_ERROR * exact.abs().max())
+    for got, wanted in zip((*gradients, gradients.dsinks), want, strict=True):
+        np.testing.assert_allclose(got, wanted, atol=reference.FLOAT32_ERROR * wanted.abs().max())
     assert gradients.summary.strategy == "zigzag"
 
     async def twin():

@@ -1,5 +1,6 @@
 """The operators under PyTorch's tracers and transforms, against their own eager results."""
 
+import functools
 import gc
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import ringfold
 import ringfold.torch as rt
 from ringfold import _arguments, _options
+from ringfold import flash_attn_interface as fa3
 
 BACKENDS = "eager", "aot_eager", "inductor"
 
@@ -53,6 +55,16 @@ class Spy(TorchDispatchMode):
         return operator(*arguments, **(keywords or {}))
 
 
+def opcheck(function, inputs):
+    """Checks the operators that a function and its backward pass call, and returns their names."""
+    with Spy() as spy:
+        with_gradients(function, inputs)
+    forward, (operator, arguments, keywords) = spy.calls
+    torch.library.opcheck(*forward)
+    torch.library.opcheck(operator, [x if x is None else x.detach() for x in arguments], keywords)
+    return [x._opname for x in (forward[0], operator)]
+
+
 def test_the_operators_take_every_keyword():
     tensors, keywords = _arguments.encode(dict.fromkeys(_options.RankOptions.__annotations__))
     assert (set(tensors), keywords) == ({None}, {})
@@ -73,20 +85,22 @@ CUTS = torch.tensor([0, 2, 2, 7])
     ],
     ids=["rules", "layouts", "tensors", "padded"],
 )
-def test_opcheck(shape, options):
+@pytest.mark.parametrize("attender", ["client", "engine"])
+def test_opcheck(request, attender, shape, options):
+    rt.register(request.getfixturevalue(attender))
     learned = {x: leaves(options[x])[0] for x in ("attn_mask", "sinks") if x in options}
-    inputs = leaves((*shape, 8), (*shape, 8), (*shape, 5))
-    with Spy() as spy:
-        with_gradients(
-            lambda *x: rt.attention(*x[:3], **options | learned), [*inputs, *learned.values()]
-        )
-    forward, (operator, arguments, keywords) = spy.calls
-    torch.library.opcheck(*forward)
-    torch.library.opcheck(operator, [x if x is None else x.detach() for x in arguments], keywords)
+    inputs = [*leaves((*shape, 8), (*shape, 8), (*shape, 5)), *learned.values()]
+    opcheck(lambda *x: rt.attention(*x[:3], **options | learned), inputs)
 
 
-def everything(q, k, v, bias, sinks, cuts):
-    """Every drop-in. q is [2,S,4,8], k and v are [2,S,2,8], and `cuts` leaves padding."""
+def test_opcheck_of_the_collective_operators(engine):
+    function = functools.partial(rt.ring_flash_attn_varlen_func, client=engine)
+    names = opcheck(lambda *qkv: function(*qkv, CUTS, 5), leaves(*[(9, 2, 8)] * 3))
+    assert names == ["collective_attention", "collective_attention_backward"]
+
+
+def everything(engine, q, k, v, bias, sinks, cuts):
+    """The drop-ins. q is [2,S,4,8], k and v are [2,S,2,8], and `cuts` leaves padding."""
     kv, longest = torch.stack([k, v], 2), q.shape[1]
     qkv = torch.cat([q[:, :, None, :2], kv], 2)
     by_head = [x.transpose(1, 2) for x in (q, k, v)]
@@ -101,6 +115,13 @@ def everything(q, k, v, bias, sinks, cuts):
         rt.flash_attn_varlen_func(q[0], k[0], v[0], cuts, cuts, longest, longest, causal=True),
         rt.flash_attn_varlen_kvpacked_func(q[0], kv[1], cuts, cuts, longest, longest),
         rt.flash_attn_varlen_qkvpacked_func(qkv[0], cuts, longest),
+        fa3.flash_attn_func(q, k, v, 0.3, True, q, attention_chunk=4),
+        fa3.flash_attn_qkvpacked_func(torch.cat([q, k, v], 2), num_heads_q=4),
+        fa3.flash_attn_varlen_func(
+            q[0], k[0], v[0], cuts, cuts, longest, longest, cuts.diff() // 2
+        ),
+        rt.ring_flash_attn_qkvpacked_func(qkv, client=engine),
+        rt.ring_flash_attn_varlen_kvpacked_func(q[0], kv[0], cuts, longest, client=engine),
     )
 
 
@@ -113,14 +134,16 @@ def everything(q, k, v, bias, sinks, cuts):
         pytest.param("inductor", True, marks=pytest.mark.full),
     ],
 )
-def test_every_drop_in_compiles_to_one_graph(backend, dynamic):
-    compiled = torch.compile(everything, backend=backend, fullgraph=True, dynamic=dynamic)
+def test_every_drop_in_compiles_to_one_graph(engine, backend, dynamic):
+    rt.register(engine)
+    function = functools.partial(everything, engine)
+    compiled = torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic)
     later = (13, [0, 6, 13]) if dynamic else (11, [0, 11, 11])
     for stance, (tokens, cuts) in ("default", (11, [0, 2, 9])), ("fail_on_recompile", later):
         shapes = (2, tokens, 4, 8), *[(2, tokens, 2, 8)] * 2, (4, tokens, tokens), (4,)
         inputs = [*leaves(*shapes), torch.tensor(cuts)]
         with torch.compiler.set_stance(stance):
-            torch.testing.assert_close(*(with_gradients(x, inputs) for x in (compiled, everything)))
+            torch.testing.assert_close(*(with_gradients(x, inputs) for x in (compiled, function)))
 
 
 def test_a_causal_bias_and_a_padded_lse_compile():
@@ -187,13 +210,11 @@ def test_a_compiled_function_follows_its_client(client, backend):
 
 
 def test_the_graph_of_autograd_keeps_its_client_and_its_progress(server):
-    (q,), phases = leaves((1, 3, 1, 8)), []
-    keywords = {
-        "client": ringfold.Client(server.address),
-        "progress": lambda x, _: phases.append(x),
-    }
-    out, _ = rt.attention(q, q, q, **keywords)
-    del keywords, phases[:]
+    (q,), phases = leaves((1, 3, 1, 8)), {}
+    client = ringfold.Client(server.address)
+    out, _ = rt.attention(q, q, q, client=client, progress=phases.__setitem__)
+    del client
+    phases.clear()
     gc.collect()
     out.sum().backward()
     assert "download" in phases

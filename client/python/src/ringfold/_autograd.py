@@ -1,5 +1,6 @@
 """Attention as a PyTorch operation, under the drop-ins and the Transformers backend."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, Unpack, cast
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from ringfold import _arguments, _handles, _operators
 from ringfold._errors import InvalidArgumentError
+from ringfold._handles import has_peers
 from ringfold._options import RankOptions
 from ringfold._ranks import Attender
 
@@ -34,10 +36,14 @@ def call(
     _arguments.check_tensor("q", q)
     _arguments.check_tensor("k", k)
     _arguments.check_tensor("v", v)
+    progress = options.get("progress")
+    if callable(progress) and not torch.compiler.is_compiling():
+        # A handle needs a weak reference, which not every function allows.
+        options = {**options, "progress": functools.partial(progress)}
     tensors, keywords = _arguments.encode(options)
     if client is not None:
         keywords["client"] = _handles.of(client)
-    is_collective = "group" in further or "share" in keywords or getattr(client, "world", 1) > 1
+    is_collective = "group" in further or "share" in keywords or has_peers(client)
     operator = _operators.collective_attention if is_collective else _operators.attention
     out, lse = operator(q, k, v, *tensors, **keywords, **further)
     return out, lse
@@ -78,4 +84,10 @@ def blocking(client: object) -> Attender:
 
 def choose(client: Attender | None) -> Attender:
     """The client that a drop-in was given, or else the registered one."""
-    return _handles.registered() if client is None else blocking(client)
+    if client is not None:
+        return blocking(client)
+    if _handles.registered is None:
+        raise InvalidArgumentError(
+            "there is no client: call ringfold.torch.register(client), or pass client="
+        )
+    return _handles.registered

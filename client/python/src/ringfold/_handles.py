@@ -12,27 +12,16 @@ from typing import Any
 
 import torch
 
-from ringfold._errors import FailedPreconditionError, InvalidArgumentError
-from ringfold._ranks import Attender
+from ringfold._errors import FailedPreconditionError
+from ringfold._ranks import Attender, Rank
 
 _PROCESS = uuid.uuid4().hex[:12]
 _serials = itertools.count()
 _numbers: dict[int, str] = {}  # By the id of a live object.
 _objects: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
-_registered: Attender | None = None
 
-
-def register(client: Attender | None) -> None:
-    global _registered
-    _registered = client
-
-
-def registered() -> Attender:
-    if _registered is None:
-        raise InvalidArgumentError(
-            "there is no client: call ringfold.torch.register(client), or pass client="
-        )
-    return _registered
+registered: Attender | None = None
+"""What `ringfold.torch.register` was last given."""
 
 
 def _number(value: object, identity: int) -> str:
@@ -58,8 +47,8 @@ def find(name: str, handle: str) -> Any:
     """The object for an argument of an operator. Another process's client is the registered one."""
     number, _, process = handle.partition("@")
     if process not in ("", _PROCESS):
-        if name == "client" and _registered is not None:
-            return _registered
+        if name == "client" and registered is not None:
+            return registered
         advice = "call ringfold.torch.register(client)" if name == "client" else "trace it again"
         raise FailedPreconditionError(
             f"the program was traced with a {name} of another process: {advice}"
@@ -75,3 +64,8 @@ def objects(arguments: dict[str, Any]) -> list[object]:
     """The live objects among an operator's arguments, which its backward pass will need."""
     handles = (arguments.get(name) for name in ("client", "share", "progress"))
     return [_objects.get(handle.partition("@")[0]) for handle in handles if handle]
+
+
+def has_peers(client: object) -> bool:
+    """Whether it is one of several ranks."""
+    return isinstance(client, Rank) and client.world > 1

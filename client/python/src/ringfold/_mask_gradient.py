@@ -18,7 +18,7 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ringfold import _shares
+from ringfold import _handles, _shares
 from ringfold._errors import UnsupportedError
 
 # The elements in a block of scores, and in a block of keys and values. A block has at least one
@@ -131,7 +131,7 @@ def _positions(
     client: Any, lengths: list[int], options: dict[str, Any]
 ) -> list[tuple[Tensor, int]]:
     """For queries and for keys: the places of this process's tokens, and the whole length."""
-    if getattr(client, "world", 1) == 1:
+    if not _handles.has_peers(client):
         return [(torch.arange(length), length) for length in lengths]
     by_rank, order = client.all_gather(lengths), options.get("order", client.order)
     given = options.get("ranges"), options.get("kv_ranges", options.get("ranges"))
@@ -147,7 +147,7 @@ def _positions(
 
 def _whole(client: Any, own: Tensor, places: Tensor, tokens: int) -> Tensor:
     """Every rank's tokens of [tokens,heads,dim], in order."""
-    if getattr(client, "world", 1) == 1:
+    if not _handles.has_peers(client):
         return own.float()
     device = "cuda" if dist.get_backend(client.group) == "nccl" and own.is_cpu else own.device
     whole = torch.zeros(tokens, *own.shape[1:], dtype=torch.float32, device=device)

@@ -7,14 +7,17 @@ processes make together. They are ordered effects: every process runs each one, 
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
-from torch._library.effects import EffectType
+from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.utils.checkpoint import CheckpointPolicy
 
 from ringfold import _arguments, _handles, _passes
 from ringfold._errors import InvalidArgumentError, UnsupportedError
@@ -152,9 +155,22 @@ def _autograd_kernel(node: Any, operator: Any, keys: Any, *tensors: Any, **given
         return node.apply((operator, keys, given), *tensors)
 
 
+def _never_recomputed(kernel: Callable[..., Any], *arguments: Any, **given: Any) -> Any:
+    """Makes a compiled activation checkpoint save the results: PyTorch cannot repeat an effect."""
+    if (mode := get_proxy_mode()) is None:
+        return kernel(*arguments, **given)
+    nodes = mode.tracer.graph.nodes
+    before = len(nodes)
+    results = kernel(*arguments, **given)
+    for node in itertools.islice(reversed(nodes), len(nodes) - before):
+        if "recompute" in node.meta:
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    return results
+
+
 def _define(name: str, schema: str, run: Callable[..., Tensors], fake: Any, node: Any) -> Any:
     is_collective = name.startswith("collective")
-    _library.define(name + schema, tags=[torch.Tag.pt2_compliant_tag])
+    _library.define(name + schema, tags=[torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe])
     operator = getattr(torch.ops.ringfold, name).default
 
     def kernel(*tensors: Any, **given: Any) -> Tensors:
@@ -162,12 +178,13 @@ def _define(name: str, schema: str, run: Callable[..., Tensors], fake: Any, node
         return run(is_collective, *plain, **given)
 
     _library.impl(name, torch.compiler.disable(kernel), "CompositeExplicitAutograd")
-    autograd = torch.compiler.disable(functools.partial(_autograd_kernel, node, operator))
-    _library.impl(name, autograd, "Autograd", with_keyset=True)
+    autograd = functools.partial(_autograd_kernel, node, operator)
+    if is_collective:
+        _register_effectful_op(operator, _EffectType.ORDERED)
+        autograd = functools.partial(_never_recomputed, autograd)
+    _library.impl(name, torch.compiler.disable(autograd), "Autograd", with_keyset=True)
     torch.library.register_fake(operator, fake, lib=_library)
     torch.library.register_vmap(operator, functools.partial(_batched, operator), lib=_library)
-    if is_collective:
-        torch.library._register_effectful_op(operator, EffectType.ORDERED, lib=_library)
     return operator
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ringfold import _arguments, _mask_gradient, _varlen
-from ringfold._errors import FailedPreconditionError
+from ringfold import _arguments, _groups, _handles, _mask_gradient, _varlen
+from ringfold._errors import FailedPreconditionError, InvalidArgumentError
 
 _WIDEST_VALUES = 576
 
@@ -17,12 +17,19 @@ def _prepare(
 ) -> tuple[Any, tuple[Tensor, ...], dict[str, Any]]:
     """The client, q, k and v without their padding, and the keywords of its call."""
     options = _arguments.decode(others, given)
-    client = options.pop("client", None)
+    client, group = options.pop("client", None), options.pop("group", None)
+    if group is not None:
+        client = _groups.rank_in(group, client)
+    elif client is None:
+        raise InvalidArgumentError("the operator has no client: call it through ringfold.torch")
+    has_peers = _handles.has_peers(client)
     if "max_seqlen_q" in options:
         queries = _varlen.real_tokens("q", len(qkv[0]), options)
         keys = _varlen.real_tokens("k", len(qkv[1]), options)
-        qkv = qkv[0][:queries], qkv[1][:keys], qkv[2][:keys]
-    has_peers = getattr(client, "world", 1) > 1
+        if group is not None or not has_peers:  # Otherwise they count the tokens of all ranks.
+            qkv = qkv[0][:queries], qkv[1][:keys], qkv[2][:keys]
+        if group is not None:
+            _varlen.make_global(client.rank, client.world, options)
     if has_peers and not is_collective:
         raise FailedPreconditionError(
             f"the program was traced for one rank, but its client is one of {client.world}"

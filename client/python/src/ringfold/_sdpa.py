@@ -6,10 +6,17 @@ import torch
 from torch import Tensor
 from torch.nn.attention.bias import CausalBias, CausalVariant
 
-from ringfold import _autograd, _options
-from ringfold._arguments import check_axes
+from ringfold import _autograd, _handles, _options
+from ringfold._arguments import check_axes, flag
 from ringfold._errors import InvalidArgumentError
 from ringfold._ranks import Attender
+
+
+def _is_ready(q: torch.Size, k: torch.Size, v: torch.Size, enable_gqa: bool) -> bool:
+    """Whether tensors of these shapes are a request as they are, with nothing to broadcast."""
+    if not len(q) == len(k) == len(v) == 4 or not q[0] == k[0] == v[0] or k[1] != v[1]:
+        return False
+    return q[1] == k[1] or (enable_gqa and k[1] > 0 and q[1] % k[1] == 0)
 
 
 def _leading_shape(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[int, ...]:
@@ -63,12 +70,17 @@ def scaled_dot_product_attention(
     if attn_mask is not None and is_causal:
         raise InvalidArgumentError("attn_mask and is_causal are both set; expected at most one")
     query, key, value = map(_autograd.autocast, (query, key, value))
-    leading = _leading_shape(query, key, value, _options.flag("enable_gqa", enable_gqa))
+    enable_gqa = flag("enable_gqa", enable_gqa)
+    is_ready = _is_ready(query.shape, key.shape, value.shape, enable_gqa)
+    leading = tuple(query.shape[:2]) if is_ready else _leading_shape(query, key, value, enable_gqa)
     batch, heads, lengths = leading[:-1], leading[-1], (query.shape[-2], key.shape[-2])
+
+    client = _autograd.choose(client)
+    is_whole = not _handles.has_peers(client)  # A rank has its own tokens, but the whole mask.
 
     options: _options.RankOptions = {"causal": is_causal, "diagonal": "top-left"}
     if isinstance(attn_mask, CausalBias):
-        if (attn_mask.seq_len_q, attn_mask.seq_len_kv) != lengths:
+        if is_whole and (attn_mask.seq_len_q, attn_mask.seq_len_kv) != lengths:
             raise InvalidArgumentError(
                 f"attn_mask is a causal bias for lengths other than {lengths}"
             )
@@ -76,14 +88,18 @@ def scaled_dot_product_attention(
         options = {"causal": True, "diagonal": "bottom-right" if lower else "top-left"}
     elif attn_mask is not None:
         check_axes("[..., queries, keys]", range(65), attn_mask=attn_mask)
-        mask = _autograd.unexpand(_autograd.autocast(attn_mask), (*leading, *lengths))
+        tokens = lengths if is_whole else (1, 1, *attn_mask.shape)[-2:]
+        mask = _autograd.unexpand(_autograd.autocast(attn_mask), (*leading, *tokens))
         shared = math.prod(mask.shape[:-3]) == 1
         options["attn_mask"] = _fold(mask, mask.shape[:-3] if shared else batch, mask.shape[-3])
+
+    options |= {"layout": "bhsd", "scale": scale, "dropout": dropout_p}
+    if is_ready:
+        return _autograd.attend(client, query, key, value, **options)[0]
 
     # A KV head that several query heads read is sent once.
     kv_heads = math.lcm(*((1, *x.shape)[-3] for x in (key, value)))
     q, k, v = _fold(query, batch, heads), _fold(key, batch, kv_heads), _fold(value, batch, kv_heads)
-    options |= {"layout": "bhsd", "scale": scale, "dropout": dropout_p}
-    out, _ = _autograd.attend(_autograd.choose(client), q, k, v, **options)
+    out, _ = _autograd.attend(client, q, k, v, **options)
     out = out.reshape(*leading, *out.shape[-2:])
     return out[0] if query.ndim == key.ndim == value.ndim == 2 else out

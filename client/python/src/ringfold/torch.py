@@ -11,7 +11,7 @@ from typing import Unpack
 
 from torch import Tensor
 
-from ringfold import _autograd, _handles, _options
+from ringfold import _autograd, _handles, _options, _ring
 from ringfold._flash import (
     flash_attn_func,
     flash_attn_kvpacked_func,
@@ -32,13 +32,40 @@ __all__ = [
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
     "register",
+    "ring_flash_attn_func",
+    "ring_flash_attn_kvpacked_func",
+    "ring_flash_attn_qkvpacked_func",
+    "ring_flash_attn_varlen_func",
+    "ring_flash_attn_varlen_kvpacked_func",
+    "ring_flash_attn_varlen_qkvpacked_func",
     "scaled_dot_product_attention",
+    "zigzag_ring_flash_attn_func",
+    "zigzag_ring_flash_attn_kvpacked_func",
+    "zigzag_ring_flash_attn_qkvpacked_func",
+    "zigzag_ring_flash_attn_varlen_func",
+    "zigzag_ring_flash_attn_varlen_kvpacked_func",
+    "zigzag_ring_flash_attn_varlen_qkvpacked_func",
 ]
+
+_RING, _ZIGZAG = _ring.Family("contiguous"), _ring.Family("zigzag")
+
+ring_flash_attn_func = _RING.func
+ring_flash_attn_kvpacked_func = _RING.kvpacked_func
+ring_flash_attn_qkvpacked_func = _RING.qkvpacked_func
+ring_flash_attn_varlen_func = _RING.varlen_func
+ring_flash_attn_varlen_kvpacked_func = _RING.varlen_kvpacked_func
+ring_flash_attn_varlen_qkvpacked_func = _RING.varlen_qkvpacked_func
+zigzag_ring_flash_attn_func = _ZIGZAG.func
+zigzag_ring_flash_attn_kvpacked_func = _ZIGZAG.kvpacked_func
+zigzag_ring_flash_attn_qkvpacked_func = _ZIGZAG.qkvpacked_func
+zigzag_ring_flash_attn_varlen_func = _ZIGZAG.varlen_func
+zigzag_ring_flash_attn_varlen_kvpacked_func = _ZIGZAG.varlen_kvpacked_func
+zigzag_ring_flash_attn_varlen_qkvpacked_func = _ZIGZAG.varlen_qkvpacked_func
 
 
 def register(client: Attender | None) -> None:
     """Sets the client or engine of the drop-ins, for every thread. None forgets it."""
-    _handles.register(client if client is None else _autograd.blocking(client))
+    _handles.registered = client if client is None else _autograd.blocking(client)
 
 
 def attention(
