@@ -208,7 +208,7 @@ def test_the_gradient_of_a_mask_is_formed_in_blocks(engine, monkeypatch):
 
         def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
             result = operator(*arguments, **(keywords or {}))
-            self.largest = max(self.largest, result.numel())
+            self.largest = max(self.largest, result.numel() if torch.is_tensor(result) else 0)
             return result
 
     monkeypatch.setattr(_mask_gradient, "BLOCK", 2**13)

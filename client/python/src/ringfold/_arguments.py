@@ -59,11 +59,11 @@ def _tensor(name: str, value: object) -> Tensor:
 
 
 def flag(name: str, value: object) -> bool:
-    return bool(value) if isinstance(value, bool | torch.SymBool) else _options.flag(name, value)
+    return bool(value) if isinstance(value, (bool, torch.SymBool)) else _options.flag(name, value)
 
 
 def _number(name: str, value: object) -> object:
-    if isinstance(value, float | torch.SymFloat):
+    if isinstance(value, (float, torch.SymFloat)):
         return value
     return float(integer(name, value)) if type(value) is int else _options.number(name, value)
 
@@ -78,7 +78,7 @@ def integer(name: str, value: Any) -> Any:
 
 
 def pair(name: str, value: Any) -> list[Any]:
-    sides = value if isinstance(value, tuple | list) else _options.integers(name, value)
+    sides = value if isinstance(value, (tuple, list)) else _options.integers(name, value)
     if len(sides) != 2:
         raise _options.invalid(name, value, "a pair of integers")
     return [integer(name, sides[0]), integer(name, sides[1])]

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from ringfold import _arguments, _handles, _operators
+from ringfold._client import Client
 from ringfold._errors import InvalidArgumentError
 from ringfold._handles import has_peers
 from ringfold._options import RankOptions
-from ringfold._ranks import Attender
+from ringfold._ranks import Attender, Rank
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -52,10 +53,14 @@ def call(
 def autocast(tensor: Tensor) -> Tensor:
     """What autocast would make of an input of PyTorch's own attention."""
     device = tensor.device.type
-    enabled = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    enabled = device != "meta" and torch.is_autocast_enabled(device)
     if enabled and tensor.is_floating_point() and tensor.dtype != torch.float64:
         return tensor.to(torch.get_autocast_dtype(device))
     return tensor
+
+
+def _fits(size: int, wanted: int) -> bool:
+    return size == 1 or size == wanted
 
 
 def unexpand(mask: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -63,8 +68,10 @@ def unexpand(mask: Tensor, shape: tuple[int, ...]) -> Tensor:
 
     One that requires grad keeps its repeats, since each has a gradient of its own.
     """
-    sizes = zip(reversed(mask.shape), reversed(shape), strict=False)
-    if mask.ndim > len(shape) or any(size != 1 and size != wanted for size, wanted in sizes):
+    misfits = [
+        i for i in range(-min(mask.ndim, len(shape)), 0) if not _fits(mask.shape[i], shape[i])
+    ]
+    if misfits or mask.ndim > len(shape):
         raise InvalidArgumentError(
             f"attn_mask has shape {list(mask.shape)}; expected it to broadcast to {list(shape)}"
         )
@@ -75,7 +82,7 @@ def unexpand(mask: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 def blocking(client: object) -> Attender:
-    if not isinstance(client, Attender):
+    if not isinstance(client, (Client, Rank)):
         raise InvalidArgumentError(
             f"client is {client!r:.100}; expected a ringfold.Client, Engine or Producer"
         )

@@ -5,6 +5,7 @@ leaves the mark out, so that the next process finds the graph in Inductor's cach
 traced the same number for an object of its own. Any other graph may be saved, and keeps the mark.
 """
 
+import ctypes
 import itertools
 import uuid
 import weakref
@@ -24,8 +25,10 @@ registered: Attender | None = None
 """What `ringfold.torch.register` was last given."""
 
 
-def _number(value: object, identity: int) -> str:
+def _number(identity: int) -> str:
+    """For the id of an object that the caller holds. PyTorch 2.8 would not pass the object."""
     if (number := _numbers.get(identity)) is None:
+        value = ctypes.cast(identity, ctypes.py_object).value
         _objects[number := str(next(_serials))] = value
         weakref.finalize(value, _numbers.pop, identity, None)
         _numbers[identity] = number
@@ -37,7 +40,7 @@ torch.compiler.assume_constant_result(_number)  # Dynamo calls it while tracing.
 
 def of(value: object) -> str:
     """The handle of an object, which does not keep it alive."""
-    number = _number(value, id(value))  # Dynamo guards on an id that it has seen taken.
+    number = _number(id(value))  # Dynamo guards on an id that it has seen taken.
     if torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting():
         return number
     return f"{number}@{_PROCESS}"

@@ -45,6 +45,16 @@ def _part(mask: Tensor, axis: int, index: slice | Tensor) -> Tensor:
     return mask if mask.shape[axis] == 1 else mask[(*[slice(None)] * axis, index)]
 
 
+def _index(rows: Tensor) -> slice | Tensor:
+    """Rising rows as a slice if they have no gap, which saves a copy."""
+    first, last = int(rows[0]), int(rows[-1])
+    return slice(first, last + 1) if last - first + 1 == len(rows) else rows
+
+
+def _filled(x: Tensor, hidden: Tensor | None, value: float) -> Tensor:
+    return x if hidden is None else x.masked_fill_(hidden, value)
+
+
 @dataclass
 class _Sequence:
     """The rules within one sequence. Its tensors are on q's device, but for the mask."""
@@ -99,32 +109,36 @@ class _Sequence:
         # To flip the sign bits makes a signed comparison an unsigned one.
         return (draws ^ -(2**31)) >= int(self.options["dropout"] * 2**32) - 2**31
 
-    def weights(self, heads: slice, rows: Tensor, dots: Tensor) -> tuple[Tensor, Tensor]:
-        """[heads,rows,keys]: the softmax of the scaled dot products, and which keys are hidden."""
+    def weights(self, heads: slice, rows: Tensor, dots: Tensor) -> tuple[Tensor, Tensor | None]:
+        """[heads,rows,keys]: the softmax of `dots`, which it overwrites, and any hidden keys."""
         mask, ahead = self.options["attn_mask"], self.ahead(rows)
-        given = _part(_part(mask[self.index % len(mask)], 0, heads), 1, rows.to(mask.device))
+        given = _part(
+            _part(mask[self.index % len(mask)], 0, heads), 1, _index(rows.to(mask.device))
+        )
         largest = torch.finfo(torch.float32).max
         if given.dtype == torch.float64:
             given = given.where(given.isinf(), given.clamp(-largest, largest))
-        bias = given.to(dots).where(self.visible(rows, ahead), -math.inf)
+        bias, seen = given.to(dots), self.visible(rows, ahead)
+        bias = bias if seen.all() else bias.where(seen, -math.inf)
 
         # As in engine/problem/bias.h: a bias far below its row's top hides its key, and the top is
         # taken out first, unless it is large enough to absorb the scores.
         top = bias.amax(-1, keepdim=True)
         floor = -65504.0 if given.dtype == torch.float16 else -(2.0**100)
-        hidden = (bias == -math.inf) | ((bias <= floor) & (top > floor / 2))
+        limit = torch.full_like(top, floor).where(top > floor / 2, -math.inf)
+        hidden = None if (bias.amin(-1, keepdim=True) > limit).all() else bias <= limit
         top = top.where(top.abs() < 2**24, 0)
 
         if softcap := self.options.get("softcap"):
-            dots = softcap * torch.tanh(dots / softcap)
+            dots.div_(softcap).tanh_().mul_(softcap)
         if (slopes := self.options.get("alibi_slopes")) is not None:
             slopes = slopes[self.index] if slopes.ndim == 2 else slopes
-            dots = dots - slopes[heads, None, None].to(dots) * ahead.abs()
-        scores = (dots + (bias - top)).masked_fill_(hidden, -math.inf)
+            dots -= slopes[heads, None, None].to(dots) * ahead.abs()
+        scores = _filled(dots.add_(bias - top), hidden, -math.inf)
         if (sinks := self.options.get("sinks")) is not None:
             sinks = (sinks[heads, None, None].to(dots) - top).expand(*scores.shape[:2], 1)
             scores = torch.cat([scores, sinks], -1)
-        return scores.softmax(-1)[..., : self.keys].masked_fill_(hidden, 0), hidden
+        return _filled(scores.softmax(-1)[..., : self.keys], hidden, 0), hidden
 
 
 def _positions(
@@ -175,7 +189,7 @@ def _add(total: Tensor, heads: slice, rows: Tensor, block: Tensor) -> None:
     if total.shape[1] == 1:
         total += block.sum_to_size(total.shape)
     else:
-        total[:, rows] += block.sum_to_size(len(total), len(rows), total.shape[2])
+        total[:, _index(rows)] += block.sum_to_size(len(total), len(rows), total.shape[2])
 
 
 def compute(
@@ -240,12 +254,12 @@ def _score_gradient(
     """[heads,rows,keys], from q, dout and dlse as [heads,rows,dim]. The last two may be None."""
     (q, dout, dlse), options = by_head, sequence.options
     dim = q.shape[2]
-    dots = _times(q, kv[:, :dim]).mul_(options.get("scale", dim**-0.5))
+    dots = _times(q * options.get("scale", dim**-0.5), kv[:, :dim])
     weights, hidden = sequence.weights(heads, rows, dots)
-    factor = 0 if dlse is None else dlse
-    if dout is not None:
-        dweights = _times(dout, kv[:, dim:]).masked_fill_(hidden, 0)
-        if dropout := options.get("dropout"):
-            dweights.masked_fill_(~sequence.kept(heads, rows), 0).div_(1 - dropout)
-        factor = dweights - ((weights * dweights).sum(-1, keepdim=True) - factor)
-    return (weights * factor).masked_fill_(hidden, 0)
+    if dout is None:
+        return _filled(weights.mul_(dlse), hidden, 0)
+    dweights = _filled(_times(dout, kv[:, dim:]), hidden, 0)
+    if dropout := options.get("dropout"):
+        dweights.masked_fill_(~sequence.kept(heads, rows), 0).div_(1 - dropout)
+    shift = dweights.mul_(weights).sum(-1, keepdim=True)
+    return _filled(dweights.addcmul_(weights, -shift if dlse is None else dlse - shift), hidden, 0)
