@@ -23,11 +23,12 @@ Piece PieceCutter::Cut(int64_t limit) {
   return piece;
 }
 
-WireCursor::WireCursor(const WireTensor& tensor, const Schedule& schedule, const Port& port)
+WireCursor::WireCursor(const WireTensor& tensor, const Schedule& schedule, const Port& port,
+                       std::optional<int64_t> bytes)
     : tensor_(&tensor),
       buffer_(&schedule.buffers[port.buffer]),
       column_(port.column),
-      remaining_(buffer_->tokens.size() * buffer_->heads.size() * tensor.row_bytes),
+      remaining_(bytes.value_or(buffer_->tokens.size() * buffer_->heads.size() * tensor.row_bytes)),
       head_(buffer_->heads.begin) {
   if (remaining_ > 0) LoadNextRun();
 }

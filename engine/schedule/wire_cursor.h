@@ -8,6 +8,7 @@
 #define RINGFOLD_ENGINE_SCHEDULE_WIRE_CURSOR_H_
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "engine/schedule/schedule.h"
@@ -43,8 +44,10 @@ class PieceCutter {
 
 class WireCursor {
  public:
-  // `tensor` and `schedule` must outlive the cursor.
-  WireCursor(const WireTensor& tensor, const Schedule& schedule, const Port& port);
+  // `tensor` and `schedule` must outlive the cursor. If the tensor has only some of the tokens that
+  // the rank holds, `bytes` says how many of the rank's bytes that is.
+  WireCursor(const WireTensor& tensor, const Schedule& schedule, const Port& port,
+             std::optional<int64_t> bytes = std::nullopt);
 
   // How many of this rank's bytes are still to come.
   int64_t remaining() const { return remaining_; }

@@ -4,7 +4,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "ringfold/v1/attention.grpc.pb.h"
-#include "server/rpc/serve_in_turn.h"
+#include "server/rpc/serve_stream.h"
 #include "server/rpc/stream_call.h"
 #include "server/rpc/unary_call.h"
 
@@ -45,24 +45,23 @@ class AttentionService final : public Base {
 
   grpc::ServerBidiReactor<v1::AttendStreamRequest, v1::AttendStreamResponse>* AttendStream(
       grpc::CallbackServerContext* context) override {
-    return ServeStream<Kind::kAttend, v1::AttendStreamRequest, v1::AttendStreamResponse>(*context);
+    return Serve<Kind::kAttend, v1::AttendStreamRequest, v1::AttendStreamResponse>(*context);
   }
 
   grpc::ServerBidiReactor<v1::AttendManyRequest, v1::AttendManyResponse>* AttendMany(
       grpc::CallbackServerContext* context) override {
-    return ServeInTurn<v1::AttendManyRequest, v1::AttendManyResponse>(
-        front_, *context, Kind::kAttend, kIdleStreamSeconds, HeaderIn<Kind::kAttend>);
+    return Serve<Kind::kAttend, v1::AttendManyRequest, v1::AttendManyResponse>(*context,
+                                                                               kIdleStreamSeconds);
   }
 
   grpc::ServerBidiReactor<v1::MergeStreamRequest, v1::MergeStreamResponse>* MergeStream(
       grpc::CallbackServerContext* context) override {
-    return ServeStream<Kind::kMerge, v1::MergeStreamRequest, v1::MergeStreamResponse>(*context);
+    return Serve<Kind::kMerge, v1::MergeStreamRequest, v1::MergeStreamResponse>(*context);
   }
 
   grpc::ServerBidiReactor<v1::BackwardStreamRequest, v1::BackwardStreamResponse>* BackwardStream(
       grpc::CallbackServerContext* context) override {
-    return ServeStream<Kind::kBackward, v1::BackwardStreamRequest, v1::BackwardStreamResponse>(
-        *context);
+    return Serve<Kind::kBackward, v1::BackwardStreamRequest, v1::BackwardStreamResponse>(*context);
   }
 
   grpc::Status GetStatus(grpc::ServerContext* context, const v1::GetStatusRequest*,
@@ -96,25 +95,10 @@ class AttentionService final : public Base {
   }
 
   template <Kind kMethod, typename Request, typename Response>
-  grpc::ServerBidiReactor<Request, Response>* ServeStream(grpc::CallbackServerContext& context) {
-    const auto call = StreamCall<Request, Response>::Begin(context, front_.stall_seconds);
-    front_.Spawn(context, [&front = front_, call](const absl::StatusOr<std::string>& caller) {
-      const auto read_spec = [&]() -> absl::StatusOr<rpc::JobSpec> {
-        RETURN_IF_ERROR(caller.status());
-        rpc::JobSpec spec;
-        ASSIGN_OR_RETURN(HeaderIn<kMethod>(spec), call->ReadHeader());
-        return spec;
-      };
-      absl::StatusOr<JobRecord> record =
-          front.coordinator.Serve(kMethod, caller.value_or(""), read_spec(), *call);
-      front.Exit(0);
-      // Once a call has ended the server may stop, so its thread touches nothing else after that.
-      call->End(record.ok() ? call->Conclude([&](Response& last) {
-        *last.mutable_summary() = std::move(record->summary);
-      })
-                            : record.status());
-    });
-    return call.get();
+  grpc::ServerBidiReactor<Request, Response>* Serve(grpc::CallbackServerContext& context,
+                                                    std::optional<double> idle_seconds = {}) {
+    return ServeStream<Request, Response>(front_, context, kMethod, idle_seconds,
+                                          HeaderIn<kMethod>);
   }
 
   Front& front_;

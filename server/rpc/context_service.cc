@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "ringfold/v1/context.grpc.pb.h"
-#include "server/rpc/serve_in_turn.h"
+#include "server/rpc/serve_stream.h"
 
 namespace ringfold {
 namespace {
@@ -17,7 +17,7 @@ class ContextService final
 
   grpc::ServerBidiReactor<v1::StepRequest, v1::StepResponse>* Step(
       grpc::CallbackServerContext* context) override {
-    return ServeInTurn<v1::StepRequest, v1::StepResponse>(
+    return ServeStream<v1::StepRequest, v1::StepResponse>(
         front_, *context, Problem::Kind::kStep, kIdleStreamSeconds,
         [](rpc::JobSpec& spec) -> auto& { return *spec.mutable_step()->mutable_header(); });
   }

@@ -7,10 +7,12 @@
 #include "absl/strings/str_replace.h"
 #include "engine/base/status.h"
 #include "ringfold/internal/v1/worker.grpc.pb.h"
-#include "server/rpc/join_call.h"
+#include "server/rpc/bidi_stream.h"
 
 namespace ringfold {
 namespace {
+
+using JoinStream = BidiStream<rpc::JoinRequest, rpc::JoinResponse>;
 
 // gRPC gives a peer as in ipv4:10.0.0.2:5000 or ipv6:%5B::1%5D:5000.
 std::string HostOf(const std::string& peer) {
@@ -22,7 +24,7 @@ std::string HostOf(const std::string& peer) {
 class RemoteMember final : public Member {
  public:
   RemoteMember(rpc::Hello hello, bool is_local, grpc::CallbackServerContext& context,
-               std::shared_ptr<JoinCall> call)
+               std::shared_ptr<JoinStream> call)
       : hello_(std::move(hello)),
         is_local_(is_local),
         host_(HostOf(context.peer())),
@@ -34,7 +36,11 @@ class RemoteMember final : public Member {
 
   void Send(rpc::JoinResponse order) override {
     if (order.has_assign()) order.mutable_assign()->set_host(host_);
-    call_->Write(std::move(order));
+    // It must not block: a frozen worker would hold up the sequencer, and with it the threads that
+    // hear the others' heartbeats.
+    constexpr auto kIsJobs = +[](const rpc::JoinResponse& other) { return other.has_job(); };
+    const auto overtakes = order.has_job() ? nullptr : kIsJobs;
+    call_->Write(std::move(order), overtakes);
   }
 
   void Dismiss() override {
@@ -46,7 +52,7 @@ class RemoteMember final : public Member {
   const rpc::Hello hello_;
   const bool is_local_;
   const std::string host_;
-  const std::shared_ptr<JoinCall> call_;
+  const std::shared_ptr<JoinStream> call_;
 
   absl::Mutex mutex_;
   grpc::CallbackServerContext* context_ ABSL_GUARDED_BY(mutex_);  // Null once dismissed.
@@ -58,7 +64,7 @@ class GroupService final : public rpc::GroupService::CallbackService {
 
   grpc::ServerBidiReactor<rpc::JoinRequest, rpc::JoinResponse>* Join(
       grpc::CallbackServerContext* context) override {
-    const std::shared_ptr<JoinCall> call = JoinCall::Begin();
+    const std::shared_ptr<JoinStream> call = JoinStream::Begin();
     absl::Status refusal = secret_.Check(*context);
     try {
       if (refusal.ok())
@@ -71,14 +77,15 @@ class GroupService final : public rpc::GroupService::CallbackService {
   }
 
  private:
-  absl::Status Serve(grpc::CallbackServerContext& context, const std::shared_ptr<JoinCall>& call) {
-    rpc::JoinRequest event;
-    if (!call->Read(event) || !event.has_hello())
-      return Invalid("a worker must begin with a hello");
+  absl::Status Serve(grpc::CallbackServerContext& context,
+                     const std::shared_ptr<JoinStream>& call) {
+    const auto has_more = [&] { return *call->AwaitInput([] { return absl::OkStatus(); }); };
+    const rpc::JoinRequest first = has_more() ? call->Take() : rpc::JoinRequest();
+    if (!first.has_hello()) return Invalid("a worker must begin with a hello");
     const auto member =
-        std::make_shared<RemoteMember>(event.hello(), secret_.is_local(), context, call);
+        std::make_shared<RemoteMember>(first.hello(), secret_.is_local(), context, call);
     RETURN_IF_ERROR(group_.Enrol(member));
-    while (call->Read(event)) group_.Hear(*member, event);
+    while (has_more()) group_.Hear(*member, call->Take());
     group_.Leave(*member);
     member->Dismiss();  // Calls may still hold it, and it must let go of the context.
     return absl::UnavailableError("the epoch is over");

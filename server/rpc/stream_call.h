@@ -1,6 +1,7 @@
 #ifndef RINGFOLD_SERVER_RPC_STREAM_CALL_H_
 #define RINGFOLD_SERVER_RPC_STREAM_CALL_H_
 
+#include <algorithm>
 #include <chrono>
 #include <deque>
 #include <memory>
@@ -8,13 +9,12 @@
 #include <type_traits>
 #include <utility>
 
-#include "absl/synchronization/mutex.h"
+#include "absl/cleanup/cleanup.h"
 #include "engine/base/status.h"
 #include "engine/base/util.h"
 #include "grpcpp/server_context.h"
-#include "grpcpp/support/server_callback.h"
 #include "proto/chunk_order.h"
-#include "proto/rpc.h"
+#include "server/rpc/bidi_stream.h"
 #include "server/transfer/call.h"
 
 namespace ringfold {
@@ -28,30 +28,24 @@ inline absl::Status CheckContext(const grpc::ServerContextBase& context) {
                                     : absl::CancelledError("the client cancelled the call");
 }
 
-// A streaming call that a thread of its own reads and writes as if it blocked. Unlike with gRPC's
-// blocking API, that thread can give up on a stalled client, or on a lost worker, and still tell
-// the client why. One read and one write stay in flight, so transfers overlap with routing.
+// The requests on a client's stream, as a Call. It bounds how long the client may stall.
 template <typename Request, typename Response>
-class StreamCall final : public grpc::ServerBidiReactor<Request, Response>, public Call {
+class StreamCall final : public Call {
  public:
   using Header = std::remove_cvref_t<decltype(std::declval<Request>().header())>;
 
-  // The call shares itself with gRPC. Whoever gets it must call End.
-  static std::shared_ptr<StreamCall> Begin(grpc::CallbackServerContext& context,
-                                           double stall_seconds) {
-    std::shared_ptr<StreamCall> call(new StreamCall(context, stall_seconds));
-    call->self_ = call;
-    call->StartRead(&call->incoming_);
-    return call;
-  }
+  // Whoever makes it must call End.
+  StreamCall(grpc::CallbackServerContext& context, double stall_seconds)
+      : context_(context), stall_seconds_(stall_seconds) {}
+
+  grpc::ServerBidiReactor<Request, Response>* reactor() const { return stream_.get(); }
 
   // Between requests: waits for another message, without counting that as a stall. False if none
   // comes.
   bool AwaitMore(absl::FunctionRef<bool()> keep_waiting) {
-    const absl::MutexLock lock(mutex_);
     waited_seconds_ = moved_bytes_ = 0;
     const auto check = [&] { return keep_waiting() ? Check() : absl::CancelledError(); };
-    return Await(mutex_, [this] { return !reading_; }, check).ok() && !input_ended_;
+    return stream_->AwaitInput(check).value_or(false);
   }
 
   // From the next message.
@@ -71,8 +65,9 @@ class StreamCall final : public grpc::ServerBidiReactor<Request, Response>, publ
 
   void End(const absl::Status& status) {
     // The status would wait for ever behind a message that the client does not take.
-    if (!status.ok() && !LastWriteEnds()) context_.TryCancel();
-    this->Finish(ToGrpc(status));
+    if (!status.ok() && (reader_stalled_ || !AwaitWrites([this] { return Check(); }).ok()))
+      context_.TryCancel();
+    stream_->End(status);
   }
 
   absl::Status Check() const override { return CheckContext(context_); }
@@ -98,10 +93,9 @@ class StreamCall final : public grpc::ServerBidiReactor<Request, Response>, publ
   }
 
   void Report(double fraction) override {
-    if (const absl::MutexLock lock(mutex_); writing_) return;
     Response response;
     response.mutable_progress()->set_fraction(fraction);
-    Send(std::move(response), [] { return absl::OkStatus(); }).IgnoreError();
+    if (!stream_->is_writing()) stream_->Write(std::move(response));
   }
 
   absl::Status Write(v1::Chunk chunk, KeepWaiting keep_waiting) override {
@@ -144,16 +138,15 @@ class StreamCall final : public grpc::ServerBidiReactor<Request, Response>, publ
   // A trickle must not hold a reservation for ever, so only so many bytes wind the clock back.
   void NoteMoved(int64_t bytes) override {
     moved_bytes_ += bytes;
-    if (moved_bytes_ >= kLeastProgress) waited_seconds_ = moved_bytes_ = 0;
+    if (moved_bytes_ < kLeastProgress) return;
+    waited_seconds_ = moved_bytes_ = 0;
+    wound_back_ = Now();
   }
 
  private:
   static constexpr int64_t kLeastProgress = 64 << 10, kMostHeldBytes = 256 << 10;
   // Whether a message can hold several parts.
   static constexpr bool kCombines = requires(Response response) { response.chunks(); };
-
-  StreamCall(grpc::CallbackServerContext& context, double stall_seconds)
-      : context_(context), stall_seconds_(stall_seconds) {}
 
   // Returns whether the message had any chunk, or a `done`.
   bool Unpack(Request& request) {
@@ -176,78 +169,46 @@ class StreamCall final : public grpc::ServerBidiReactor<Request, Response>, publ
     return absl::OkStatus();
   }
 
-  // Waits for `busy` to clear. Returns with the mutex held.
-  absl::Status AwaitClient(const bool& busy, std::string_view doing, KeepWaiting keep_waiting) {
-    double last = Now();
-    const auto count_time = [&] {
-      const double now = Now();
-      waited_seconds_ += now - std::exchange(last, now);
-    };
-    RETURN_IF_ERROR(Await(
-        mutex_, [&] { return !busy; },
-        [&]() -> absl::Status {
-          count_time();
-          RETURN_IF_ERROR(keep_waiting());
-          if (waited_seconds_ < stall_seconds_) return absl::OkStatus();
-          return absl::DeadlineExceededError(absl::StrCat("the client stalled: it ", doing,
-                                                          " under ", FormatBytes(kLeastProgress),
-                                                          " in ", stall_seconds_, " s"));
-        }));
-    count_time();
-    return absl::OkStatus();
+  // Calls wait(keep_waiting), and counts its time against the client.
+  template <typename Wait>
+  auto AwaitClient(std::string_view doing, KeepWaiting keep_waiting, const Wait& wait) {
+    const double start = Now();
+    const absl::Cleanup count = [&] { waited_seconds_ += Now() - std::max(start, wound_back_); };
+    return wait([&]() -> absl::Status {
+      RETURN_IF_ERROR(keep_waiting());
+      if (waited_seconds_ + Now() - std::max(start, wound_back_) < stall_seconds_)
+        return absl::OkStatus();
+      return absl::DeadlineExceededError(absl::StrCat("the client stalled: it ", doing, " under ",
+                                                      FormatBytes(kLeastProgress), " in ",
+                                                      stall_seconds_, " s"));
+    });
+  }
+
+  absl::Status AwaitWrites(KeepWaiting keep_waiting) {
+    absl::Status status =
+        AwaitClient("read", keep_waiting, [&](KeepWaiting k) { return stream_->AwaitWrites(k); });
+    reader_stalled_ = absl::IsDeadlineExceeded(status);
+    return status;
   }
 
   absl::StatusOr<std::optional<Request>> Next(KeepWaiting keep_waiting) {
-    absl::ReleasableMutexLock lock(mutex_);
-    RETURN_IF_ERROR(AwaitClient(reading_, "sent", keep_waiting));
-    if (input_ended_) {
-      lock.Release();
-      RETURN_IF_ERROR(Check());
-      return std::nullopt;
-    }
-    Request request = std::exchange(incoming_, {});
-    reading_ = true;
-    lock.Release();  // A reaction may run within StartRead.
-    this->StartRead(&incoming_);
-    return request;
+    const auto await = [&](KeepWaiting k) { return stream_->AwaitInput(k); };
+    ASSIGN_OR_RETURN(const bool has_more, AwaitClient("sent", keep_waiting, await));
+    if (has_more) return stream_->Take();
+    RETURN_IF_ERROR(Check());
+    return std::nullopt;
   }
 
   absl::Status Send(Response response, KeepWaiting keep_waiting) {
-    absl::ReleasableMutexLock lock(mutex_);
-    if (absl::Status status = AwaitClient(writing_, "read", keep_waiting); !status.ok()) {
-      reader_stalled_ = absl::IsDeadlineExceeded(status);
-      return status;
-    }
-    if (output_broken_) return absl::CancelledError("the client went away");
-    outgoing_ = std::move(response);
-    writing_ = true;
-    lock.Release();
-    this->StartWrite(&outgoing_);
-    return absl::OkStatus();
+    RETURN_IF_ERROR(AwaitWrites(keep_waiting));
+    return stream_->Write(std::move(response)) ? absl::OkStatus()
+                                               : absl::CancelledError("the client went away");
   }
-
-  bool LastWriteEnds() {
-    const absl::MutexLock lock(mutex_);
-    return !reader_stalled_ && AwaitClient(writing_, "read", [this] { return Check(); }).ok();
-  }
-
-  void OnReadDone(bool ok) override {
-    const absl::MutexLock lock(mutex_);
-    reading_ = false;
-    input_ended_ = !ok;
-  }
-
-  void OnWriteDone(bool ok) override {
-    const absl::MutexLock lock(mutex_);
-    writing_ = false;
-    output_broken_ = !ok;
-  }
-
-  void OnDone() override { self_.reset(); }
 
   grpc::CallbackServerContext& context_;  // Valid until End.
   const double stall_seconds_;
-  std::shared_ptr<StreamCall> self_;
+  const std::shared_ptr<BidiStream<Request, Response>> stream_ =
+      BidiStream<Request, Response>::Begin();
   std::deque<v1::Chunk> chunks_;            // That have come and are not yet read,
   bool is_done_ = false;                    // and whether a `done` came after them.
   std::optional<v1::ResultHeader> header_;  // Until it is sent.
@@ -256,12 +217,7 @@ class StreamCall final : public grpc::ServerBidiReactor<Request, Response>, publ
   bool has_ended_ = false, reader_stalled_ = false;
   double waited_seconds_ = 0;  // For the client, while it moved these bytes.
   int64_t moved_bytes_ = 0;
-
-  absl::Mutex mutex_;
-  Request incoming_;   // gRPC's while reading_.
-  Response outgoing_;  // gRPC's while writing_.
-  bool reading_ = true, writing_ = false;
-  bool input_ended_ = false, output_broken_ = false;
+  double wound_back_ = 0;  // When those two were last set to 0.
 };
 
 }  // namespace ringfold

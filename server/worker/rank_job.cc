@@ -22,28 +22,17 @@ std::string Name(const IndexSet& tokens, const IndexSet& all) {
                       runs.size() > kMostNamed ? " and more" : "");
 }
 
-absl::Cord GatheredFor(const Backend& backend, absl::Cord bytes) {
-  if (backend.is_remote()) bytes.Flatten();
-  return bytes;
+// The layout of a client's block: some tokens, end to end, with the heads that the rank holds.
+WireTensor BlockOf(const IndexSet& tokens, const WireTensor& whole, const Buffer& buffer) {
+  return {.segments = {tokens.runs().begin(), tokens.runs().end()},
+          .heads = buffer.heads.size(),
+          .row_bytes = whole.row_bytes};
 }
 
 }  // namespace
 
 IndexSet RankJob::Holding::TokensAt(Range indices) const {
   return all.Slice(Intersect({0, all.size()}, indices));
-}
-
-std::vector<Piece> RankJob::Holding::PiecesOf(const IndexSet& tokens) const {
-  std::vector<Piece> pieces;
-  for (const Range run : tokens.runs()) {
-    pieces.push_back(
-        {.wire_offset = tokens.OffsetOf(run.begin) * token_bytes(),
-         .workspace_offset = buffer->RowOf(run.begin, buffer->heads.begin) + port->column,
-         .rows = run.size() * buffer->heads.size(),
-         .row_bytes = wire->row_bytes,
-         .stride = buffer->row_bytes});
-  }
-  return pieces;
 }
 
 RankJob::RankJob(std::shared_ptr<Execution> execution, const Request& request, const Event* ready)
@@ -78,14 +67,18 @@ absl::Status RankJob::Require(Phase phase) const {
 }
 
 absl::Status RankJob::Obey(const rpc::JobOrder& order, rpc::Answer& answer) {
-  for (const rpc::Data& data : order.inputs()) RETURN_IF_ERROR(Write(data));
+  for (const rpc::Data& data : order.inputs()) {
+    ASSIGN_OR_RETURN(WireCursor * cursor, CursorOf(false, data.tensor(), std::ssize(data.bytes())));
+    RETURN_IF_ERROR(Load(*cursor, data.bytes()));
+  }
   if (order.has_share()) RETURN_IF_ERROR(Share(order.share()));
   answer.set_is_waiting(order.seal() && !BecomesReady());
   if (order.seal() || order.question() != 0)
     RETURN_IF_ERROR(Tally(order.seal() && !answer.is_waiting(), answer));
   absl::Cord outputs;
   for (const rpc::Read& read : order.reads()) {
-    ASSIGN_OR_RETURN(absl::Cord bytes, Read(read));
+    ASSIGN_OR_RETURN(WireCursor * cursor, CursorOf(true, read.tensor(), read.bytes()));
+    ASSIGN_OR_RETURN(absl::Cord bytes, Store(*cursor, read.bytes()));
     outputs.Append(std::move(bytes));
   }
   answer.set_outputs(outputs);
@@ -104,40 +97,36 @@ bool RankJob::BecomesReady() const {
   return true;
 }
 
-WireCursor* RankJob::CursorOf(bool is_output, int tensor) {
+absl::StatusOr<WireCursor*> RankJob::CursorOf(bool is_output, int tensor, int64_t bytes) {
   const auto found = cursors_.find({is_output, tensor});
-  return found == cursors_.end() ? nullptr : &found->second;
+  if (found == cursors_.end() || bytes > found->second.remaining())
+    return absl::InternalError("an order is for more of a tensor than this rank holds");
+  return &found->second;
 }
 
-absl::Status RankJob::Write(const rpc::Data& data) {
+absl::Status RankJob::Load(WireCursor& cursor, absl::Cord bytes) {
   RETURN_IF_ERROR(Require(Phase::kLoading));
-  WireCursor* cursor = CursorOf(/*is_output=*/false, data.tensor());
-  if (cursor == nullptr || std::ssize(data.bytes()) > cursor->remaining())
-    return absl::InternalError("more of an input came than this rank holds");
-  const absl::Cord gathered = GatheredFor(execution_->backend(), data.bytes());
-  for (const std::string_view flat : gathered.Chunks()) {
-    RETURN_IF_ERROR(execution_->Upload(cursor->Take(std::ssize(flat)),
+  if (execution_->backend().is_remote()) bytes.Flatten();
+  for (const std::string_view flat : bytes.Chunks()) {
+    RETURN_IF_ERROR(execution_->Upload(cursor.Take(std::ssize(flat)),
                                        reinterpret_cast<const std::byte*>(flat.data())));
   }
   return absl::OkStatus();
 }
 
-absl::StatusOr<absl::Cord> RankJob::Read(const rpc::Read& order) {
+absl::StatusOr<absl::Cord> RankJob::Store(WireCursor& cursor, int64_t size) {
   RETURN_IF_ERROR(Require(Phase::kDone));
-  WireCursor* cursor = CursorOf(/*is_output=*/true, order.tensor());
-  if (cursor == nullptr || order.bytes() > cursor->remaining())
-    return absl::InternalError("more of an output is wanted than this rank holds");
   absl::Status status;
-  absl::Cord bytes = MakeCord(order.bytes(), [&](std::span<std::byte> to) {
-    status = execution_->Download(cursor->Take(order.bytes()), to.data());
+  absl::Cord bytes = MakeCord(size, [&](std::span<std::byte> to) {
+    status = execution_->Download(cursor.Take(size), to.data());
   });
   RETURN_IF_ERROR(status);
   return bytes;
 }
 
 absl::Status RankJob::Share(const rpc::Share& order) {
-  WireCursor* cursor = CursorOf(order.is_output(), order.tensor());
-  if (cursor == nullptr || cursor->position() < order.wire_begin())
+  ASSIGN_OR_RETURN(WireCursor * cursor, CursorOf(order.is_output(), order.tensor(), 0));
+  if (cursor->position() < order.wire_begin())
     return absl::InternalError("some of a shared tensor was left out");
   std::unique_ptr<SharedRegion>& region = regions_[order.region().name()];
   if (!region) {
@@ -190,21 +179,9 @@ absl::Status RankJob::PutLocked(std::string_view tensor, int64_t first_token,
                    " came twice");
   put->second = Union(put->second, tokens);
   direct_bytes_ += std::ssize(bytes);
-
-  // The cord's flats end anywhere, and are copied from where they lie.
-  PieceCutter cutter;
-  const std::vector<Piece> runs = holding->PiecesOf(tokens);
-  auto run = runs.begin();
-  const absl::Cord gathered = GatheredFor(execution_->backend(), bytes);
-  for (const std::string_view flat : gathered.Chunks()) {
-    std::vector<Piece> pieces;
-    for (int64_t left = std::ssize(flat); left > 0; left -= pieces.back().bytes()) {
-      if (cutter.empty()) cutter = PieceCutter(*run++);
-      pieces.emplace_back(cutter.Cut(left)).wire_offset = std::ssize(flat) - left;
-    }
-    RETURN_IF_ERROR(execution_->Upload(pieces, reinterpret_cast<const std::byte*>(flat.data())));
-  }
-  return absl::OkStatus();
+  const WireTensor block = BlockOf(tokens, *holding->wire, *holding->buffer);
+  WireCursor cursor(block, execution_->schedule(), *holding->port, std::ssize(bytes));
+  return Load(cursor, bytes);
 }
 
 absl::Status RankJob::Tally(bool seal, rpc::Answer& answer) {
@@ -215,7 +192,7 @@ absl::Status RankJob::Tally(bool seal, rpc::Answer& answer) {
     const std::string& name = problem_.inputs[port.tensor].info.name;
     const auto put = put_.find(name);
     if (put == put_.end()) {
-      if (seal && !port.view && CursorOf(false, port.tensor)->remaining() > 0)
+      if (seal && !port.view && cursors_.at({false, port.tensor}).remaining() > 0)
         return absl::InternalError(absl::StrCat("some of ", Quote(name), " did not come"));
     } else if (const std::optional<Holding> holding = Find(false, name)) {
       const IndexSet absent = Subtract(holding->buffer->tokens, put->second);
@@ -258,15 +235,14 @@ absl::Status RankJob::Get(std::string_view tensor, Range tokens,
   }
   const int64_t step = std::max<int64_t>(1, kChunkBytes / holding->token_bytes());
   for (int64_t first = tokens.begin; first < tokens.end; first += step) {
-    RETURN_IF_ERROR(Require(Phase::kDone));
     const IndexSet some = holding->TokensAt(Intersect(tokens, {first, first + step}));
-    absl::Status status;
-    absl::Cord bytes = MakeCord(some.size() * holding->token_bytes(), [&](std::span<std::byte> to) {
-      const absl::MutexLock lock(mutex_);
-      status = execution_->Download(holding->PiecesOf(some), to.data());
-      direct_bytes_ += std::ssize(to);
-    });
-    RETURN_IF_ERROR(status);
+    const WireTensor block = BlockOf(some, *holding->wire, *holding->buffer);
+    WireCursor cursor(block, execution_->schedule(), *holding->port,
+                      some.size() * holding->token_bytes());
+    absl::ReleasableMutexLock lock(mutex_);
+    ASSIGN_OR_RETURN(absl::Cord bytes, Store(cursor, cursor.remaining()));
+    direct_bytes_ += std::ssize(bytes);
+    lock.Release();
     RETURN_IF_ERROR(send(first, std::move(bytes)));
   }
   return absl::OkStatus();

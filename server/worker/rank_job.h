@@ -59,17 +59,17 @@ class RankJob {
 
     int64_t token_bytes() const { return buffer->heads.size() * wire->row_bytes; }
     IndexSet TokensAt(Range indices) const;
-    std::vector<Piece> PiecesOf(const IndexSet& tokens) const;
   };
   std::optional<Holding> Find(bool is_output, std::string_view name) const;
 
-  // Where the rank has come to in a tensor on the wire, or null if it holds none of it.
-  WireCursor* CursorOf(bool is_output, int tensor);
-  absl::Status Write(const rpc::Data& data);
+  // Where the rank has come to in a tensor on the wire, of which it must have `bytes` left.
+  absl::StatusOr<WireCursor*> CursorOf(bool is_output, int tensor, int64_t bytes);
+  // On every path a cursor says where bytes belong. These two move those that are in messages.
+  absl::Status Load(WireCursor& cursor, absl::Cord bytes);
+  absl::StatusOr<absl::Cord> Store(WireCursor& cursor, int64_t size);
   absl::Status Share(const rpc::Share& order);
   bool BecomesReady() const;
   absl::Status Tally(bool seal, rpc::Answer& answer);
-  absl::StatusOr<absl::Cord> Read(const rpc::Read& order);
   absl::Status PutLocked(std::string_view tensor, int64_t first_token, const absl::Cord& bytes)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status Require(Phase phase) const;

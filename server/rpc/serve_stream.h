@@ -1,6 +1,8 @@
-#ifndef RINGFOLD_SERVER_RPC_SERVE_IN_TURN_H_
-#define RINGFOLD_SERVER_RPC_SERVE_IN_TURN_H_
+#ifndef RINGFOLD_SERVER_RPC_SERVE_STREAM_H_
+#define RINGFOLD_SERVER_RPC_SERVE_STREAM_H_
 
+#include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 
@@ -9,14 +11,15 @@
 
 namespace ringfold {
 
-// Serves a stream of any number of requests, until one fails or none comes for `idle_seconds`.
-// header_in(spec) is where a request's header goes.
+// Serves a stream's request. With `idle_seconds` it serves any number, until one fails or none
+// comes for that long. header_in(spec) is where a request's header goes.
 template <typename Request, typename Response, typename HeaderIn>
-grpc::ServerBidiReactor<Request, Response>* ServeInTurn(Front& front,
+grpc::ServerBidiReactor<Request, Response>* ServeStream(Front& front,
                                                         grpc::CallbackServerContext& context,
-                                                        Problem::Kind method, double idle_seconds,
+                                                        Problem::Kind method,
+                                                        std::optional<double> idle_seconds,
                                                         HeaderIn header_in) {
-  const auto call = StreamCall<Request, Response>::Begin(context, front.stall_seconds);
+  const auto call = std::make_shared<StreamCall<Request, Response>>(context, front.stall_seconds);
   const auto serve = [&front, call, method, header_in](const absl::StatusOr<std::string>& caller) {
     const auto read_spec = [&]() -> absl::StatusOr<rpc::JobSpec> {
       RETURN_IF_ERROR(caller.status());
@@ -36,19 +39,19 @@ grpc::ServerBidiReactor<Request, Response>* ServeInTurn(Front& front,
   };
   front.Spawn(context, [&front, &context, call, serve,
                         idle_seconds](const absl::StatusOr<std::string>& caller) {
-    absl::Status status = caller.ok() ? absl::OkStatus() : serve(caller);
+    absl::Status status = caller.ok() && idle_seconds ? absl::OkStatus() : serve(caller);
     const auto has_more = [&] {
       return call->AwaitMore(
-          [&, end = Now() + idle_seconds] { return Now() < end && !front.draining; });
+          [&, end = Now() + *idle_seconds] { return Now() < end && !front.draining; });
     };
     // A token may be withdrawn while the stream lives.
-    while (status.ok() && has_more()) status = serve(front.gate.Identify(context));
+    while (status.ok() && idle_seconds && has_more()) status = serve(front.gate.Identify(context));
     front.Exit(0);
-    call->End(status);
+    call->End(status);  // The server may now stop, so this thread touches nothing more.
   });
-  return call.get();
+  return call->reactor();
 }
 
 }  // namespace ringfold
 
-#endif  // RINGFOLD_SERVER_RPC_SERVE_IN_TURN_H_
+#endif  // RINGFOLD_SERVER_RPC_SERVE_STREAM_H_
