@@ -6,38 +6,16 @@ import random
 import pytest
 import torch
 import transformers
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, masking_utils
+from tiny_models import IDS, MODELS, PADDING, RIGHT, SIZES, assert_same, padded, step
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    masking_utils,
+)
 
 import ringfold
-
-# Large weights spread the scores, so that a wrong mask, cap or sink moves the logits.
-SIZES = {
-    "vocab_size": 97,
-    "hidden_size": 32,
-    "intermediate_size": 32,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "initializer_range": 0.2,
-    "pad_token_id": 0,
-    "bos_token_id": None,
-    "eos_token_id": None,
-}
-GROUPED = {**SIZES, "num_key_value_heads": 2, "head_dim": 8}
-MODELS = {
-    "llama": GROUPED,
-    "mistral": {**GROUPED, "sliding_window": 5},
-    "gemma2": {
-        **GROUPED,
-        "sliding_window": 5,
-        "attn_logit_softcapping": 1.0,
-        "query_pre_attn_scalar": 3,
-    },
-    "gpt_oss": {**GROUPED, "sliding_window": 5, "num_local_experts": 2, "num_experts_per_tok": 2},
-    "gpt2": {**SIZES, "scale_attn_by_inverse_layer_idx": True},
-}
-IDS = torch.randint(1, 97, (3, 19), generator=torch.Generator().manual_seed(0))
-RIGHT = (torch.arange(19) < torch.tensor([[19], [12], [3]])).long()
-PADDING = {"none": torch.ones_like(RIGHT), "right": RIGHT, "left": RIGHT.flip(1)}
 
 
 @pytest.fixture(autouse=True)
@@ -272,16 +250,53 @@ def test_a_part_that_would_never_call_ringfold_warns(client):
         AutoConfig.for_model("roformer", **SIZES), AutoConfig.for_model("bert", **SIZES)
     )
     with pytest.warns(UserWarning, match="RoFormerModel, a part of EncoderDecoderModel"):
-        model = transformers.AutoModelForSeq2SeqLM.from_config(
-            config, attn_implementation="ringfold"
-        )
+        model = AutoModelForSeq2SeqLM.from_config(config, attn_implementation="ringfold")
     model(IDS, decoder_input_ids=IDS)
     assert client.calls
 
 
-def test_a_compiled_model():
-    eager, ours = twins("llama")
-    assert_close(torch.compile(ours, backend="eager")(IDS).logits, eager(IDS).logits)
+def test_t5_trains_its_position_bias():
+    settings = {"vocab_size": 97, "d_model": 32, "d_kv": 8, "d_ff": 32, "num_layers": 2}
+    batch = {"input_ids": IDS, "attention_mask": RIGHT, "labels": IDS[:, :7].contiguous()}
+    models = twins("t5", settings | {"decoder_start_token_id": 0}, AutoModelForSeq2SeqLM)
+    with torch.enable_grad():
+        want, got = (step(model, batch) for model in models)
+    biases = [x for name, x in want.items() if "relative_attention_bias" in name]
+    assert [x.abs().max() > 1e-3 for x in biases] == [True, True]
+    assert_same(got, want)
+
+
+def test_checkpointing_keeps_a_mask_compact(compact):
+    eager, ours = twins("gpt2")  # Its layers take the mask as an argument, which is detached.
+    ours.activation_checkpointing_enable({"use_reentrant": True})
+    for layer in ours.transformer.h:
+        layer.training = True  # Without the dropout inside it.
+    with torch.enable_grad():
+        batch = padded("right") | {"use_cache": False}
+        assert_same(step(ours, batch), step(eager, batch))
+
+
+def test_a_cast_keeps_a_mask_compact():
+    arguments = {"batch_size": 1, "q_length": 4, "kv_length": 4}
+    mask = make_mask(**arguments).to(torch.bfloat16)
+    assert mask.lazy.built is None
+    assert torch.equal(mask + 0, masking_utils.eager_mask(**arguments, dtype=torch.bfloat16))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_an_engine(engine, name):
+    ringfold.transformers.register(engine)
+    batch = ringfold.transformers.shard_batch(engine, **padded("left"))
+    with torch.enable_grad():
+        want, got = (step(model, batch) for model in twins(name))
+    assert_same(got, want)
+    how = {"attention_mask": PADDING["left"], "max_new_tokens": 4}
+    assert torch.equal(*(model.generate(IDS, **how) for model in twins(name)))
+
+
+def test_the_context_cache_needs_a_client(engine):
+    with pytest.raises(ringfold.UnsupportedError, match="needs a Client, not this Engine"):
+        ringfold.transformers.ContextCache(engine)
 
 
 def attend(mask, q, k, v, module=None, **keywords):

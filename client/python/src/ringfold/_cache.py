@@ -190,7 +190,11 @@ class ContextCache(Cache):
         self, client: Client, *, page_tokens: int | None = None, ttl_seconds: float | None = None
     ) -> None:
         """The keywords are those of `Client.context`."""
-        _autograd.blocking(client)
+        if not isinstance(_autograd.blocking(client), Client):
+            raise UnsupportedError(
+                f"a ContextCache keeps keys and values in a service, so it needs a Client, not "
+                f"this {type(client).__name__}: use Transformers' own cache"
+            )
         options = ContextOptions(page_tokens=page_tokens, ttl_seconds=ttl_seconds)
         # A function, so that a deep copy of the cache does not copy the client.
         make: Any = lambda: Layer(client, options)  # noqa: E731

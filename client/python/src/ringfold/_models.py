@@ -13,10 +13,11 @@ from typing import Any
 import torch
 from transformers import AttentionInterface, PreTrainedModel
 
+from ringfold import _sharded
 from ringfold._errors import UnsupportedError
-from ringfold._options import AttentionOptions, StepOptions
+from ringfold._options import RankOptions, StepOptions
 
-_OPTIONS = {*AttentionOptions.__annotations__, *StepOptions.__annotations__}
+_OPTIONS = {*RankOptions.__annotations__, *StepOptions.__annotations__}
 # Transformers' attention functions take these too, with the same meaning.
 _HONOURED = {"attention_mask", "position_ids", "softcap", "dropout"}
 
@@ -144,6 +145,7 @@ def _then_guard(method: Callable[..., Any]) -> Callable[..., Any]:
     def guarded(model: PreTrainedModel, *arguments: Any, **keywords: Any) -> Any:
         result = method(model, *arguments, **keywords)
         _guard(model)
+        _sharded.wrap(type(model))
         return result
 
     return guarded
@@ -154,3 +156,6 @@ def guard_models() -> None:
     """From now on, hooks each model that is built with Ringfold's attention or switched to it."""
     for name in "post_init", "set_attn_implementation":
         setattr(PreTrainedModel, name, _then_guard(getattr(PreTrainedModel, name)))
+    # Any model could be given a shard, and one with another attention must refuse it.
+    _sharded.wrap_existing()
+    _sharded.guard_generate()

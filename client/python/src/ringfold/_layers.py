@@ -1,0 +1,220 @@
+"""The attention function that a model's layers call, on whole sequences or on a shard."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ringfold import _autograd, _masks, _models, _probe
+from ringfold._batches import KEYWORD, Shard
+from ringfold._cache import Resident
+from ringfold._errors import InvalidArgumentError, UnsupportedError
+from ringfold._masks import LazyMask
+from ringfold._options import AttentionOptions, Strategy
+from ringfold._ranks import Attender, Rank
+from ringfold._sharded import NO_GENERATION, Admitted
+
+AnyMask = Tensor | LazyMask | None
+
+
+def _module_rules(module: torch.nn.Module, given: dict[str, Any]) -> AttentionOptions:
+    """What holds for a model that has made no mask of the queries against the keys."""
+    causal = given.get("is_causal")
+    causal = getattr(module, "is_causal", True) if causal is None else causal
+    rules: AttentionOptions = {"causal": True} if causal else {}
+    if (window := given.get("sliding_window")) is not None:
+        rules["window"] = window if isinstance(window, tuple) else (window - 1, window - 1)
+    return rules
+
+
+def _check_is_causal(module: torch.nn.Module, mask: LazyMask, given: dict[str, Any]) -> None:
+    """As for `sdpa`, the mask decides. A layer's own `is_causal` is no caller's wish."""
+    wanted = given.get("is_causal") and not getattr(module, "is_causal", True)
+    if wanted and "causal" not in mask.rules and "attn_mask" not in mask.rules:
+        raise UnsupportedError("is_causal is set, but the model's mask is bidirectional")
+
+
+def _mask_rules(
+    module: torch.nn.Module, mask: AnyMask, shape: tuple[int, ...], given: dict[str, Any]
+) -> tuple[AttentionOptions, int]:
+    """The rules for scores of shape [B,H,queries,keys], and how many of the keys to send."""
+    batch, _, queries, keys = shape
+    if isinstance(mask, LazyMask):
+        if mask.built is None and mask.shape == (batch, 1, queries, keys):
+            _check_is_causal(module, mask, given)
+            return mask.rules.copy(), mask.keys
+        mask = mask.dense()
+    if mask is not None and mask.ndim != 2:
+        return {"attn_mask": mask}, keys
+    rules = _module_rules(module, given)
+    if queries > 1:  # As for `sdpa`: one query is a step of decoding, and more are a prompt.
+        rules["diagonal"] = "top-left"
+    rules["key_mask"] = mask
+    return rules, keys
+
+
+def _starts(mask: AnyMask, shape: tuple[int, ...], given: dict[str, Any]) -> Tensor | None:
+    """[B or 1,S-1]: whether the next token starts a sequence, by what the mask does not know."""
+    batch, _, queries, keys = shape
+    if (cuts := given.get("cu_seq_lens_q")) is not None:
+        others = given.get("cu_seq_lens_k", cuts)
+        message = "cu_seq_lens_q and cu_seq_lens_k must both cut all the tokens"
+        fits = queries == keys and cuts.shape == others.shape
+        if not fits or not _masks.expect((cuts == others) & (cuts[-1] == batch * keys), message):
+            raise UnsupportedError(message)
+        return _masks.cut_at(cuts, batch, queries)
+    if given.get("cu_seq_lens_k") is not None:
+        raise UnsupportedError("cu_seq_lens_k is given without cu_seq_lens_q; expected both")
+    # Transformers finds packed sequences for a mask only without a cache, which is on by default.
+    ids = given.get("position_ids")
+    if isinstance(mask, LazyMask) and mask.maybe_packed and ids is not None and queries == keys:
+        fits = ids.ndim == 2 and ids.shape[1] == queries and len(ids) in (1, batch)
+        return _masks.restarts(ids) if fits else None
+    return None
+
+
+def _whole_rules(
+    module: torch.nn.Module, mask: AnyMask, shape: tuple[int, ...], given: dict[str, Any]
+) -> tuple[AttentionOptions, int]:
+    """As `_mask_rules`, with what the layer's keywords add."""
+    rules, keys = _mask_rules(module, mask, shape, given)
+    starts = _starts(mask, (*shape[:3], keys), given)
+    if starts is not None and (torch.compiler.is_compiling() or starts.any()):
+        if (known := rules.get("position_ids")) is not None:
+            starts = starts.to(known.device) | (known.diff() != 1)
+        rules["position_ids"] = _masks.documents(starts)
+
+    dense = rules.get("attn_mask")
+    if (bias := given.get("position_bias")) is not None:
+        if dense is None:
+            dense = bias
+        else:
+            dense = bias.where(dense, -math.inf) if dense.dtype == torch.bool else bias + dense
+    if dense is not None:
+        rules["attn_mask"] = _autograd.unexpand(dense, shape)[..., :keys]
+    return rules, keys
+
+
+def _check_shardable(module: torch.nn.Module, mask: AnyMask, given: dict[str, Any]) -> None:
+    """A dense mask or bias is of one rank's queries against its own keys, not the others'."""
+    name = type(module).__name__
+    if given.get("position_bias") is not None:
+        raise UnsupportedError(f"{name} adds a position bias, which it makes for one rank's tokens")
+    if isinstance(mask, LazyMask):
+        if mask.built is not None:
+            raise UnsupportedError(f"the mask of {name} is computed with, on one rank's tokens")
+        if mask.terms is None:
+            raise UnsupportedError(f"{name} has a mask function of its own")
+    elif mask is not None and mask.ndim != 2:
+        raise UnsupportedError(f"{name} has a dense mask, which is made for one rank's tokens")
+
+
+def _chunk_starts(shard: Shard, size: int) -> Tensor:
+    """[B or 1,S-1]: Transformers counts chunks by position if packed, or else after the padding."""
+    counts = shard.positions
+    if not shard.is_packed:
+        counts = torch.arange(counts.shape[1], device=counts.device)[None]
+        if shard.padding is not None:
+            counts = counts - (shard.padding.cumsum(1) == 0).sum(1, keepdim=True)
+    return (counts // size).diff() != 0
+
+
+def _shard_rules(
+    module: torch.nn.Module, mask: AnyMask, shard: Shard, given: dict[str, Any]
+) -> AttentionOptions:
+    """The rules for the whole sequence, which are the same on every rank."""
+    _check_shardable(module, mask, given)
+    starts = shard.starts
+    if isinstance(mask, LazyMask) and mask.terms is not None:
+        if mask.terms.packed:
+            raise UnsupportedError(f"{type(module).__name__} has sequence ids of its own")
+        _check_is_causal(module, mask, given)
+        rules = mask.terms.window()
+        for size, _, _ in mask.terms.chunked:
+            chunks = _chunk_starts(shard, size)
+            starts = chunks if starts is None else chunks | starts
+    else:
+        rules = _module_rules(module, given)
+    if starts is not None:
+        rules["position_ids"] = _masks.documents(starts)
+    rules["key_mask"] = shard.padding
+    return rules
+
+
+def _retempered(module: Any, q: Tensor, indices: Tensor) -> Tensor:
+    """Replaces Llama 4's scale for a query's index on this rank by that for its true index."""
+
+    def scale(index: Tensor) -> Tensor:
+        steps = torch.floor((index.to(q.device).float() + 1) / module.floor_scale)
+        return (steps.log1p() * module.attn_scale + 1)[:, None, None]  # type: ignore[no-any-return]
+
+    return (q * (scale(indices) / scale(torch.arange(len(indices))))).to(q.dtype)
+
+
+def _check_admitted(attender: Attender, module: torch.nn.Module, admitted: object) -> None:
+    if isinstance(admitted, Admitted):
+        if admitted.shard.rank is not attender:
+            raise InvalidArgumentError(
+                "the batch was cut for another engine than the one that is registered"
+            )
+    elif admitted is not None:
+        raise UnsupportedError(
+            f"{type(module).__name__} is given a shard, but not by a Transformers model's forward"
+        )
+    elif isinstance(attender, Rank) and attender.world > 1:
+        raise UnsupportedError(
+            f"{type(module).__name__} is given no shard, though Ringfold is registered with "
+            f"{attender.world} ranks. Either the batch is not from shard_batch, or the model does "
+            f"not pass its keywords on to its attention. Also, {NO_GENERATION}"
+        )
+
+
+def forward(
+    attender: Attender,
+    strategy: Strategy,
+    /,
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: AnyMask,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    **given: Any,
+) -> tuple[Tensor, None]:
+    """The function for AttentionInterface. It takes [B,H,S,D], and returns [B,S,H,D]."""
+    _models.check_layer_keywords(module, given)
+    mask, admitted = _masks.unwrap(attention_mask), given.get(KEYWORD)
+    batch = max(query.shape[0], key.shape[0])  # Learned queries are shared by the batch.
+    shape = (batch, *query.shape[1:3], key.shape[2])
+    if isinstance(admitted, _probe.Probe):
+        _check_shardable(module, mask, given)
+        qkv = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+        rules, _ = _whole_rules(module, mask, shape, given)
+        return admitted.attend(_probe.Call(module, qkv, rules)), None
+
+    _check_admitted(attender, module, admitted)
+    if admitted is None:
+        rules, keys = _whole_rules(module, mask, shape, given)
+    else:
+        rules = _shard_rules(module, mask, admitted.shard, given)
+        keys = len(admitted.shard.indices)
+        query = query[:, :, :keys]
+    rules |= {"scale": scaling, "softcap": given.get("softcap"), "dropout": dropout or None}
+    if (sinks := given.get("s_aux")) is not None:
+        rules["sinks"] = sinks.clone()  # FSDP cannot free a parameter that NumPy has viewed.
+    if isinstance(key, Resident):
+        return key.layer.attend(_autograd.autocast(query), key, value, rules, keys), None
+
+    q, k, v = (
+        _autograd.autocast(x).expand(batch, -1, -1, -1).transpose(1, 2)
+        for x in (query, key[:, :, :keys], value[:, :, :keys])
+    )
+    if admitted is not None and _probe.has_temperature(module):
+        q = _retempered(module, q, admitted.shard.indices)
+    rules["strategy"] = strategy
+    out, _ = _autograd.attend(attender, q, k, v, **rules)
+    if admitted is not None and admitted.has_filler:
+        out = torch.nn.functional.pad(out, (0, 0, 0, 0, 0, 1))
+    return out, None
