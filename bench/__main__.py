@@ -7,19 +7,20 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from bench.contexts import decode, long_context
+from bench.contexts import decode, long_context, pages
 from bench.engine import engine, ranks
 from bench.paths import paths
 from bench.planner import auto, memory, planning, simulated, window
 from bench.python_client import python
 from bench.recovery import recovery
+from bench.sharded_memory import sharded_memory
 from bench.sharing import sharing
 from bench.speed import kernel, latency, lengths, pytorch, scaling
 from bench.training import backward
 
 BENCHMARKS: list[Callable[[Path], None]] = [
     *(pytorch, kernel, scaling, latency, lengths, backward, decode, long_context, paths, python),
-    *(engine, ranks),
+    *(engine, ranks, sharded_memory, pages),
     *(sharing, window, auto, planning, memory, recovery, simulated),
 ]
 

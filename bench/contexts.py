@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from functools import partial
 from itertools import count
 from pathlib import Path
 from statistics import median
@@ -114,3 +115,26 @@ def long_context(folder: Path) -> None:
     with serve(4, "--threads=1", "--backend=cpu") as server, ringfold.Client(server.address) as to:
         header = ["tokens", "step", "for each token", "largest worker", "of its quarter"]
         table(header, _growing(to, server.worker_pids()))
+
+
+def pages(folder: Path) -> None:
+    """Contexts of one-token pages on 1 worker. A step with a window of 64 on 100,000 pages, against
+    one on 1,000. Target: at most 1.5 times the time. Then 500,000 pages are dropped, and a small
+    call follows."""
+    import ringfold
+
+    x = np.ones((250_000, 1, 16), np.float32)
+    spec = {"kv_heads": 1, "head_dim": 16, "dtype": "float32", "page_tokens": 1}
+    with serve(1, "--threads=1", "--backend=cpu") as server, ringfold.Client(server.address) as to:
+        contexts = [to.context(**spec) for _ in range(4)]
+        for context, length in zip(contexts, (1000, 100_000, 250_000, 250_000), strict=True):
+            context.append(x[:length], x[:length])
+        steps = (partial(c.extend, x[:1], x[:1], x[:1], window=(64, 0)) for c in contexts[:2])
+        few, many = in_turns(301, *steps)
+        *drops, after = in_turns(
+            1, contexts[2].drop, contexts[3].drop, partial(to.attention, x[:1], x[:1], x[:1])
+        )
+    times = median(few), median(many), drops[0][0] + drops[1][0], after[0]
+    cells = [f"{1e3 * seconds:.2f} ms" for seconds in times]
+    header = ["1,000 pages", "100,000 pages", "ratio", "the drops", "the next call"]
+    table(header, [[*cells[:2], f"{median_ratio(many, few):.2f}", *cells[2:]]])

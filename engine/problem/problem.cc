@@ -28,8 +28,7 @@ Range Problem::KvHeadsOf(Range query_heads) const {
 }
 
 int64_t Problem::BookkeepingBytes() const {
-  constexpr int64_t kPageBytes = 256;  // It is in a message, in tables and in a list of tiles.
-  int64_t bytes = sequence_bytes + std::ssize(pages) * kPageBytes;
+  int64_t bytes = sequence_bytes + std::ssize(pages) * Page::kBookkeepingBytes;
   for (const auto* tensors : {&inputs, &outputs}) {
     for (const WireTensor& tensor : *tensors)
       bytes += 2 * std::ssize(tensor.segments) * int64_t{sizeof(Range)};

@@ -85,6 +85,9 @@ struct QueryRow {
 // Some keys and values of a context, which stay on one rank from one request to the next, as dense
 // [tokens, KV heads, key and value].
 struct Page {
+  // About what one takes of a step's bookkeeping: it is in a message, in tables and among tiles.
+  static constexpr int64_t kBookkeepingBytes = 256;
+
   Range keys;
   int rank = 0;
 };
@@ -113,9 +116,10 @@ struct Problem {
   bool lse_base2 = false;           // For every lse on the wire. Workers use base e.
   Dropout dropout;
 
-  // In a step of contexts: where all the keys are, in order. Those of the inputs k and v are yet
-  // to be written there.
+  // In a step of contexts: where the keys are that it sees or appends, in order. Those of the
+  // inputs k and v are yet to be written there.
   std::vector<Page> pages;
+  bool is_latent = false;  // Then a value is the beginning of its key, and the input v is empty.
 
   std::vector<WireTensor> inputs;
   std::vector<WireTensor> outputs;
@@ -136,6 +140,11 @@ struct Problem {
   int64_t result_dim() const { return is_backward() ? head_dim : value_dim; }
   DType result_dtype() const { return is_backward() ? dtype : out_dtype; }
   QueryRow query_row() const;
+  // A key and its value share a row. Both are in bytes.
+  int64_t value_column() const { return is_latent ? 0 : head_dim * SizeOf(dtype); }
+  int64_t key_value_bytes() const {
+    return (head_dim + (is_latent ? 0 : value_dim)) * SizeOf(dtype);
+  }
   // The index of the page that holds a key.
   int64_t PageOf(int64_t key) const;
   // The KV heads that `query_heads` read, and the query heads that read `kv_range`.

@@ -59,8 +59,11 @@ struct MergeOptions {
 struct ContextShape {
   DType dtype = DType::kFloat32;
   int64_t kv_heads = 0, head_dim = 0, value_dim = 0;
+  bool is_latent = false;  // Whether a value is the beginning of its key.
 
-  int64_t token_bytes() const { return kv_heads * (head_dim + value_dim) * SizeOf(dtype); }
+  int64_t token_bytes() const {
+    return kv_heads * (head_dim + (is_latent ? 0 : value_dim)) * SizeOf(dtype);
+  }
   bool operator==(const ContextShape&) const = default;
 };
 
@@ -69,7 +72,12 @@ struct ContextPart {
   int64_t length = 0;  // Before the step.
   int64_t appended = 0, queries = 0;
   int64_t page_tokens = 1;
-  std::vector<int> ranks;  // Of each page that it has after the step.
+  // Of each page that it has after the step, but for some first ones that the step has no use for.
+  std::vector<int> ranks;
+  int64_t skipped_pages = 0;
+
+  // The step neither sees nor appends a key before this one. The options need not be valid.
+  int64_t FirstKeyUsed(const AttendOptions& options) const;
 };
 
 struct StepOptions {

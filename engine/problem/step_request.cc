@@ -45,6 +45,9 @@ absl::StatusOr<AttendInputs> Sort(std::span<const TensorInfo> tensors, const Con
       return Invalid("a step takes q, k, v, alibi_slopes and sinks, but not ", Quote(tensor.name));
     }
     if (in.has(*role)) return Invalid(Quote(tensor.name), " is given twice");
+    if (*role == kV && shape.is_latent)
+      return Invalid(Quote(tensor.name),
+                     " is given, but a latent context's values are in its keys");
     in.tensors[*role] = tensor;
   }
   const struct {
@@ -53,7 +56,7 @@ absl::StatusOr<AttendInputs> Sort(std::span<const TensorInfo> tensors, const Con
     int64_t tokens, dim;
   } all[] = {{kQ, "q", sums.queries.back(), shape.head_dim},
              {kK, "k", sums.appended, shape.head_dim},
-             {kV, "v", sums.appended, shape.value_dim}};
+             {kV, "v", shape.is_latent ? 0 : sums.appended, shape.value_dim}};
   for (const auto& [role, name, tokens, dim] : all) {
     TensorInfo& tensor = in.tensors[role];
     if (!in.has(role) && tokens > 0) return Invalid("the tensor ", Quote(name), " is missing");
@@ -75,8 +78,10 @@ void PlaceKeys(const StepOptions& options, const AttendInputs& in, Problem& prob
   int64_t base = 0;
   for (const ContextPart& part : options.parts) {
     const int64_t end = base + part.length + part.appended;
-    for (int64_t key = base, page = 0; key < end; key += part.page_tokens, ++page) {
-      problem.pages.push_back({{key, std::min(end, key + part.page_tokens)}, part.ranks[page]});
+    int64_t key = base + part.skipped_pages * part.page_tokens;
+    for (const int rank : part.ranks) {
+      problem.pages.push_back({{key, std::min(end, key + part.page_tokens)}, rank});
+      key += part.page_tokens;
     }
     appended.push_back({base + part.length, end});
     base = end;
@@ -86,6 +91,8 @@ void PlaceKeys(const StepOptions& options, const AttendInputs& in, Problem& prob
     problem.inputs[input].segments = appended;
     problem.inputs[input].pitch = 0;
   }
+  problem.is_latent = options.shape.is_latent;
+  if (problem.is_latent) problem.inputs[kValueInput].segments.clear();
   problem.kind = Problem::Kind::kStep;
 }
 
@@ -94,6 +101,16 @@ std::string_view AsText(const std::vector<int64_t>& numbers) {
 }
 
 }  // namespace
+
+int64_t ContextPart::FirstKeyUsed(const AttendOptions& options) const {
+  const int64_t keys = length + appended, first_appended = appended > 0 ? length : keys;
+  if (queries <= 0) return first_appended;
+  if (options.window_left < 0) return 0;
+  int64_t diagonal = options.diagonal == Diagonal::kTopLeft ? 0 : keys - queries;
+  if (options.diagonal == Diagonal::kGiven) diagonal = options.diagonal_offset;
+  return diagonal <= options.window_left ? 0
+                                         : std::min(diagonal - options.window_left, first_appended);
+}
 
 absl::StatusOr<CheckedRequest> CheckStep(std::span<const TensorInfo> tensors,
                                          const StepOptions& options) {

@@ -231,8 +231,8 @@ ContextPart DealtInTurn(ContextPart part, int world, int64_t first_rank) {
 std::array<Case, 2> AsSteps(const Case& c, int64_t appended, int64_t page_tokens, int world) {
   const Array &k = c.tensors.at("k"), &v = c.tensors.at("v");
   const Array &query_cuts = c.tensors.at("cu_seqlens_q"), &key_cuts = c.tensors.at("cu_seqlens_k");
-  const StepOptions common{c.options,
-                           {k.info.dtype, k.info.shape[1], k.info.shape[2], v.info.shape[2]}};
+  const StepOptions common{
+      c.options, {k.info.dtype, k.info.shape[1], k.info.shape[2], v.info.shape[2], c.is_latent}};
   Case fill{{{"k", k}, {"v", v}}, {}, common}, step{c.tensors, c.options, common};
   for (const char* name : {"cu_seqlens_q", "cu_seqlens_k"}) step.tensors.erase(name);
   std::vector<int64_t> late;
@@ -253,6 +253,9 @@ std::array<Case, 2> AsSteps(const Case& c, int64_t appended, int64_t page_tokens
       fill.tensors[info.name].Set(late[i / size] * size + i % size, NAN);
       return (*whole)[late[i / size] * size + i % size];
     });
+  }
+  if (c.is_latent) {
+    for (Case* each : {&fill, &step}) each->tensors.erase("v");
   }
   return {fill, step};
 }
@@ -275,6 +278,11 @@ Case RandomStepCase(uint64_t seed, const Limits& limits) {
        .window_left = below(3) == 0 ? below(limits.longest) : -1,
        .softcap = below(3) == 0 ? 3.0 : 0.0},
       seed);
+  const Array& k = c.tensors.at("k");
+  const TensorInfo v = c.tensors.at("v").info;
+  c.is_latent = seed % 2 == 1 && v.shape[2] <= k.info.shape[2];
+  if (c.is_latent)
+    c.Add(v, [&](int64_t i) { return k[i / v.shape[2] * k.info.shape[2] + i % v.shape[2]]; });
   AddBoundaries(c, "cu_seqlens_q", queries);
   AddBoundaries(c, "cu_seqlens_k", keys);
   if (below(3) == 0)

@@ -28,6 +28,7 @@ struct Case {
   std::map<std::string, Array> tensors;
   AttendOptions options;
   std::optional<StepOptions> step;  // Makes it a step of contexts.
+  bool is_latent = false;           // Whether v is the beginning of k, and AsSteps leaves it out.
 
   const Array* Find(const std::string& name) const;
   // Without `element`, the tensor has no data, which is enough for planning with q, k and v.

@@ -45,7 +45,6 @@ class Addresses {
   const Problem& problem() const { return problem_; }
   const Schedule& schedule() const { return schedule_; }
   const Buffer& buffer(BufferId id) const { return schedule_.buffers[id]; }
-  int64_t value_column() const { return problem_.head_dim * SizeOf(problem_.dtype); }
 
   // Null unless the buffer is bound.
   const RowView* ViewOf(BufferId id, int64_t column = 0) const;

@@ -67,7 +67,7 @@ int64_t ScheduleBuilder::RowBytes(Content content) const {
       return (problem_.head_dim + problem_.value_dim) * SizeOf(DType::kFloat32);
     case Content::kKeyValues:
     case Content::kKeyOutput:
-      return (problem_.head_dim + problem_.value_dim) * SizeOf(problem_.dtype);
+      return problem_.key_value_bytes();
     case Content::kMask:
       return problem_.inputs[kMaskInput].row_bytes;
     case Content::kBiases:
@@ -110,7 +110,7 @@ BufferId ScheduleBuilder::InputQueries(IndexSet tokens, Range heads) {
 BufferId ScheduleBuilder::InputKeyValues(IndexSet tokens, Range kv_heads) {
   const BufferId id = AddBuffer(Content::kKeyValues, std::move(tokens), kv_heads);
   schedule_.inputs.push_back({kKeyInput, id});
-  schedule_.inputs.push_back({kValueInput, id, problem_.inputs[kKeyInput].row_bytes});
+  if (!problem_.is_latent) schedule_.inputs.push_back({kValueInput, id, problem_.value_column()});
   return id;
 }
 

@@ -198,8 +198,8 @@ class RankRun {
     for (const auto& [id, fill] : filled) {
       const Content content = buffer(id).content;
       const bool is_wide = content == Content::kQueries && problem_.is_backward();
-      if (fill.first == (is_wide ? 4 : (content == Content::kKeyValues ? 2 : 1)))
-        Claim(id, Facts::kComplete);
+      const bool has_values = content == Content::kKeyValues && !problem_.is_latent;
+      if (fill.first == (is_wide ? 4 : (has_values ? 2 : 1))) Claim(id, Facts::kComplete);
     }
     // An upload comes in any order, so even an input that no step reads must not overlap another.
     for (const auto& [id, fill] : filled) RETURN_IF_ERROR(Read(id, buffer(id).content));

@@ -100,10 +100,13 @@ class Decoder {
   }
 
   void Run(const std::byte* later_keys) {
-    const int64_t key_bytes = kv_heads_ * (shape_.head_dim + shape_.value_dim) * int64_t{sizeof(T)};
+    const bool is_latent =
+        shape_.value_rows.data == shape_.key_rows.data && shape_.value_dim <= shape_.head_dim;
+    const int64_t key_bytes =
+        kv_heads_ * (shape_.head_dim + (is_latent ? 0 : shape_.value_dim)) * int64_t{sizeof(T)};
     const bool is_dense =
         key_bytes == shape_.key_rows.token_stride &&
-        shape_.value_rows.data == shape_.key_rows.data + shape_.head_dim * sizeof(T);
+        (is_latent || shape_.value_rows.data == shape_.key_rows.data + shape_.head_dim * sizeof(T));
     for (int64_t first = 0; first < shape_.keys; first += kBlockKeys) {
       const int64_t left = shape_.keys - first - kBlockKeys;
       const std::byte* next = left > 0 ? shape_.key_rows.At(first + kBlockKeys) : later_keys;

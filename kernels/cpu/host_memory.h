@@ -1,6 +1,7 @@
 #ifndef RINGFOLD_KERNELS_CPU_HOST_MEMORY_H_
 #define RINGFOLD_KERNELS_CPU_HOST_MEMORY_H_
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -30,8 +31,10 @@ class HostMemory {
 
  private:
   void Free(std::span<std::byte> mapping, int64_t serial);
+  void TrimHeap();
   void ReleaseSpares(absl::Duration keep_for);
 
+  std::atomic<int64_t> freed_page_bytes_ = 0;  // In the heap, since it was last trimmed.
   absl::Mutex mutex_;
   std::span<std::byte> spare_ ABSL_GUARDED_BY(mutex_);
   int64_t newest_ ABSL_GUARDED_BY(mutex_) = 0;  // A serial number.

@@ -219,7 +219,7 @@ Tile Tiling::TileOf(const Block& patch, int64_t kv_head) const {
             .keys = patch.keys.size(),
             .queries = at_.At(attend_.queries, query, heads.begin),
             .key_rows = at_.At(attend_.key_values, key, kv_head),
-            .value_rows = at_.At(attend_.key_values, key, kv_head, at_.value_column()),
+            .value_rows = at_.At(attend_.key_values, key, kv_head, problem_.value_column()),
             .out = reinterpret_cast<float*>(at_.Row(attend_.state.out, query, heads.begin)),
             .lse = reinterpret_cast<float*>(at_.Row(attend_.state.lse, query, heads.begin)),
             .state_heads = at_.buffer(attend_.state.out).heads.size(),

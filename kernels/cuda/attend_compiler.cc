@@ -34,7 +34,7 @@ Operands<Strides> StridesOf(const CompileContext& c, const Attend& attend, Buffe
   const Strides gradients = of(attend.gradients);
   return {.q = of(attend.queries),
           .k = of(attend.key_values),
-          .v = c.StridesOf(attend.key_values, c.addresses.value_column()),
+          .v = c.StridesOf(attend.key_values, c.problem.value_column()),
           .mask = c.MaskStridesOf(attend.mask),
           .biases = c.MaskStridesOf(attend.state.biases),
           .dout = c.StridesOf(attend.queries, row.dout),
@@ -55,7 +55,7 @@ Operands<Address> RowsOf(const CompileContext& c, const Attend& attend, BufferId
                        .k = c.Row(attend.key_values, key, kv_head),
                        .sums = c.Row(attend.state.out, query, head),
                        .stats = c.Row(attend.state.lse, query, head)};
-  at.v = c.Row(attend.key_values, key, kv_head, c.addresses.value_column());
+  at.v = c.Row(attend.key_values, key, kv_head, c.problem.value_column());
   if (result != kNoBuffer) at.result = c.Row(result, query, head);
   if (const auto& mask = problem.dense_mask) {
     const int64_t mask_head = mask->HeadsOf({head, head + 1}).begin;

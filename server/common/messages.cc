@@ -61,6 +61,7 @@ absl::Status ReadStep(const rpc::StepSpec& spec, Request& request) {
                                    header.contexts(i).queries(), pages.page_tokens());
     for (const int64_t id : pages.pages())
       part.ranks.push_back(static_cast<int>(id % spec.world()));
+    part.skipped_pages = pages.skipped();
   }
   ASSIGN_OR_RETURN(request.checked, CheckStep(request.tensors, options));
   if (header.travel() != v1::TRAVEL_UNSPECIFIED)
@@ -128,8 +129,15 @@ const v1::Transfer& TransferOf(const rpc::JobSpec& spec) {
                          : (spec.has_backward() ? spec.backward() : spec.attend()).transfer();
 }
 
+int64_t FirstKeyUsed(const v1::AttendOptions& options, const v1::ContextStep& step,
+                     int64_t length) {
+  return ContextPart{length, step.appended(), step.queries()}.FirstKeyUsed(
+      ReadOptions(options, std::nullopt));
+}
+
 ContextShape ShapeOf(const v1::ContextSpec& spec) {
-  return {static_cast<DType>(spec.dtype()), spec.kv_heads(), spec.head_dim(), spec.value_dim()};
+  return {static_cast<DType>(spec.dtype()), spec.kv_heads(), spec.head_dim(), spec.value_dim(),
+          spec.latent()};
 }
 
 absl::StatusOr<Problem> Request::Build(std::string_view descriptors) const {

@@ -15,6 +15,7 @@ namespace {
 
 constexpr size_t kMostContexts = 1 << 20, kMostExpired = 1 << 16, kMostFaults = 256;
 constexpr int kMostInStep = 1 << 14;
+constexpr int64_t kMostPagesInStep = 1 << 22;
 constexpr size_t kLongestRetryKey = 64;
 
 absl::Status Complete(v1::ContextSpec& spec, double longest_ttl) {
@@ -30,8 +31,9 @@ absl::Status Complete(v1::ContextSpec& spec, double longest_ttl) {
     int64_t value, least, most;
   } counts[] = {{"kv_heads", spec.kv_heads(), 1, kMaxHeads},
                 {"head_dim", spec.head_dim(), 1, kMaxHeadDim},
-                {"value_dim", spec.value_dim(), 1, kMaxHeadDim},
-                {"page_tokens", spec.page_tokens(), 0, 1 << 16}};
+                {"value_dim", spec.value_dim(), 1, spec.latent() ? spec.head_dim() : kMaxHeadDim},
+                {"page_tokens", spec.page_tokens(), 0, 1 << 16},
+                {"keep_tokens", spec.keep_tokens(), 0, kMaxTokens}};
   for (const auto& [name, value, least, most] : counts) {
     if (value < least || value > most)
       return Invalid(name, " is ", value, "; expected ", least, " to ", most);
@@ -40,7 +42,8 @@ absl::Status Complete(v1::ContextSpec& spec, double longest_ttl) {
     return Invalid("ttl_seconds is ", spec.ttl_seconds(),
                    "; expected more than 0, up to the server's ", longest_ttl);
   if (spec.page_tokens() == 0) {
-    const auto tokens = static_cast<uint64_t>(2 * kMiB / ShapeOf(spec).token_bytes());
+    int64_t tokens = 2 * kMiB / ShapeOf(spec).token_bytes();
+    if (spec.has_keep_tokens()) tokens = std::min(tokens, spec.keep_tokens() / 2);
     spec.set_page_tokens(
         static_cast<int64_t>(std::bit_floor(std::clamp<uint64_t>(tokens, 16, 1024))));
   }
@@ -84,8 +87,11 @@ absl::Status Contexts::Context::CheckPrefix(const Request& request, int64_t leng
   const int64_t expected = request.has_expected_version() ? request.expected_version() : version;
   if (expected != version && length > (expected == version - 1 ? kept_length : 0))
     return Overtaken("the context", version, expected);
-  if (length >= 0 && length <= table.length()) return absl::OkStatus();
-  return Invalid("length is ", length, "; expected 0 to the context's ", table.length());
+  if (length < 0 || length > table.length())
+    return Invalid("length is ", length, "; expected 0 to the context's ", table.length());
+  if (length == 0 || length >= table.evicted()) return absl::OkStatus();
+  return Invalid("length is ", length, ", but by keep_tokens the context has evicted its first ",
+                 table.evicted(), " tokens; expected 0, or at least that many");
 }
 
 // Holds some contexts for one call, all at once so that two calls cannot wait for each other.
@@ -152,7 +158,7 @@ absl::StatusOr<v1::ContextInfo> Contexts::Create(const std::string& caller, v1::
   return Add({.owner = caller,
               .spec = spec,
               .epoch = scheduler->epoch,
-              .table = {spec.page_tokens(), ShapeOf(spec).token_bytes()}});
+              .table = {scheduler, spec.page_tokens(), ShapeOf(spec).token_bytes()}});
 }
 
 absl::StatusOr<v1::ContextInfo> Contexts::Fork(const std::string& caller,
@@ -186,7 +192,7 @@ absl::StatusOr<v1::ContextInfo> Contexts::Truncate(const std::string& caller,
   PageTable table = context.table.Prefix(length);
   const absl::MutexLock lock(mutex_);
   if (removes) {
-    table = Replace(context, std::move(table));
+    Replace(context, table);
     context.retry_keys.clear();
     ++context.version;
     context.kept_length = length;
@@ -233,6 +239,9 @@ absl::Status Contexts::Step(const std::string& caller, const std::shared_ptr<Sch
   spec.set_world(scheduler->epoch->world());
   Growth growth{std::vector<int64_t>(spec.world())};  // Before the pages that it stands for.
   std::vector<PageTable> tables;
+  const int64_t most_pages =
+      std::min(kMostPagesInStep, scheduler->hardware.memory_bytes / Page::kBookkeepingBytes);
+  int64_t page_count = 0;
   for (int i = 0; i < header.contexts_size(); ++i) {
     const v1::ContextStep& step = header.contexts(i);
     const Context& context = *hold.contexts[i];
@@ -252,19 +261,34 @@ absl::Status Contexts::Step(const std::string& caller, const std::shared_ptr<Sch
                                              context.table.length(), "; expected_length is ",
                                              length));
     }
-    ASSIGN_OR_RETURN(PageTable table, context.table.Extended(length, step.appended(), scheduler,
-                                                             growth, *spec.add_contexts()));
+    const int64_t first_used = FirstKeyUsed(header.options(), step, length);
+    if (first_used < context.table.evicted()) {
+      return Invalid("context ", i, " of the step would see its token ", first_used,
+                     ", but by keep_tokens it has evicted the first ", context.table.evicted(),
+                     "; expected a window of up to ", context.spec.keep_tokens(), " to the left");
+    }
+    rpc::ContextPages& pages = *spec.add_contexts();
+    ASSIGN_OR_RETURN(PageTable table, context.table.Extended(length, step.appended(), first_used,
+                                                             *scheduler, growth, pages));
     tables.push_back(std::move(table));
+    if ((page_count += pages.pages_size()) > most_pages) {
+      return absl::ResourceExhaustedError(
+          absl::StrCat("the step would read over ", most_pages, " pages, counted for each ",
+                       "context; step fewer contexts at a time, or give them larger pages"));
+    }
   }
 
   RETURN_IF_ERROR(run(growth));
   scheduler->admission.Keep(growth.reservation);
   const absl::MutexLock lock(mutex_);
   for (int i = 0; i < header.contexts_size(); ++i) {
-    if (header.contexts(i).appended() == 0) continue;
     Context& context = *hold.contexts[i];
     tables[i].KeepNewPages();
-    tables[i] = Replace(context, std::move(tables[i]));
+    // What the step began with stays, so that it can be sent again or taken back.
+    if (context.spec.has_keep_tokens())
+      tables[i].EvictBefore(spec.contexts(i).length() - context.spec.keep_tokens());
+    Replace(context, tables[i]);
+    if (header.contexts(i).appended() == 0) continue;
     context.retry_keys.assign(retry_keys.begin(), retry_keys.end());
     context.retry_length = spec.contexts(i).length();
   }
@@ -314,9 +338,9 @@ absl::StatusOr<v1::ContextInfo> Contexts::Add(Context context) {
   return Describe(*added);
 }
 
-PageTable Contexts::Replace(Context& context, PageTable table) {
+void Contexts::Replace(Context& context, PageTable& table) {
   metrics_.context_tokens.Increment(static_cast<double>(table.length() - context.table.length()));
-  return std::exchange(context.table, std::move(table));
+  std::swap(context.table, table);
 }
 
 std::unique_ptr<Contexts::Context> Contexts::Remove(const std::string& id,
@@ -334,6 +358,7 @@ v1::ContextInfo Contexts::Describe(const Context& context) const {
   *info.mutable_spec() = context.spec;
   info.set_length(context.table.length());
   info.set_version(context.version);
+  info.set_evicted(context.table.evicted());
   info.set_bytes(context.table.bytes());
   info.set_idle_seconds(context.is_held ? 0 : Now() - context.last_used);
   info.set_replica_address(replica_address_);

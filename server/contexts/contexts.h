@@ -69,8 +69,8 @@ class Contexts {
   absl::StatusOr<Context*> Find(const std::string& caller, const std::string& id)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::StatusOr<v1::ContextInfo> Add(Context context);
-  // Returns the old table, to be destroyed without the lock, since that writes to the workers.
-  PageTable Replace(Context& context, PageTable table) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Leaves the old one in `table`, to be destroyed without the lock, since that writes to workers.
+  void Replace(Context& context, PageTable& table) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   std::unique_ptr<Context> Remove(const std::string& id, prometheus::Counter& ends)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   v1::ContextInfo Describe(const Context& context) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);

@@ -12,32 +12,54 @@ namespace ringfold {
 // Where a context's tokens are. A copy shares the pages, and a page is freed on its worker when the
 // last table lets go of it. Workers know only pages: which context has them, and how far they are
 // filled, is known here alone. So a step takes effect by replacing a table, wholly or not at all.
+//
+// Copies also share the list of pages, in leaves that are copied before they change. So a fork or a
+// step costs next to nothing for the pages that it does not touch.
 class PageTable {
  public:
   static constexpr int64_t kMostPages = 1 << 18;
 
-  PageTable(int64_t page_tokens, int64_t token_bytes)
-      : page_tokens_(page_tokens), page_bytes_(page_tokens * token_bytes) {}
+  PageTable(const std::shared_ptr<Scheduler>& scheduler, int64_t page_tokens, int64_t token_bytes);
+  PageTable(const PageTable&) = default;
+  PageTable(PageTable&&) = default;
+  PageTable& operator=(PageTable&&) = default;  // Only to one that has been moved from.
+  ~PageTable();
 
   int64_t length() const { return length_; }
-  int64_t bytes() const { return std::ssize(pages_) * page_bytes_; }
+  // How many of the first tokens it no longer has.
+  int64_t evicted() const { return first_page_ * page_tokens_; }
+  int64_t bytes() const;
 
+  // `length` is 0, or from evicted() to length().
   PageTable Prefix(int64_t length) const;
-
   // The table once `appended` tokens follow the first `length`. Adds its new pages to `growth`, and
-  // tells the workers' side of it in `order`. This table must not be copied until the step is over.
-  absl::StatusOr<PageTable> Extended(int64_t length, int64_t appended,
-                                     const std::shared_ptr<Scheduler>& scheduler, Growth& growth,
+  // tells `order` of the pages from that of the token `first_used`, which it must still have. This
+  // table must not be copied until the step is over.
+  absl::StatusOr<PageTable> Extended(int64_t length, int64_t appended, int64_t first_used,
+                                     Scheduler& scheduler, Growth& growth,
                                      rpc::ContextPages& order) const;
   // Once that growth is kept: each new page will give its bytes back when it is freed.
   void KeepNewPages();
+  // Lets go of the pages that lie wholly before a token.
+  void EvictBefore(int64_t token);
 
  private:
-  class Page;
+  class Releases;
+  struct Page;
+  using Leaf = std::vector<std::shared_ptr<Page>>;  // An evicted page is null.
+  static constexpr int64_t kLeafPages = 256;
 
+  int64_t end_page() const;
+  int64_t LeafOf(int64_t page) const { return page / kLeafPages - first_page_ / kLeafPages; }
+  const std::shared_ptr<Page>& At(int64_t page) const;
+  // The page's leaf, which no other table then has.
+  Leaf& OwnLeaf(int64_t page);
+  int RankFor(int64_t page, const std::vector<int64_t>& kept, const Growth& growth) const;
+
+  std::shared_ptr<Releases> releases_;
   int64_t page_tokens_, page_bytes_;
-  int64_t length_ = 0;
-  std::vector<std::shared_ptr<Page>> pages_;
+  int64_t length_ = 0, first_page_ = 0;
+  std::vector<std::shared_ptr<Leaf>> leaves_;  // From that of the first page.
 };
 
 }  // namespace ringfold

@@ -1,5 +1,7 @@
 #include "server/worker/page_store.h"
 
+#include <vector>
+
 #include "engine/base/status.h"
 
 namespace ringfold {
@@ -42,10 +44,10 @@ void PageStore::Keep(Pages pages) {
   pages_.merge(pages);
 }
 
-void PageStore::Free(int64_t id) {
-  Pages::node_type page;  // Freed once the lock is let go.
+void PageStore::Free(std::span<const int64_t> ids) {
+  std::vector<Pages::node_type> pages;  // Freed once the lock is let go.
   const absl::MutexLock lock(mutex_);
-  page = pages_.extract(id);
+  for (const int64_t id : ids) pages.push_back(pages_.extract(id));
 }
 
 }  // namespace ringfold

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <span>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/synchronization/mutex.h"
@@ -23,7 +24,7 @@ class PageStore {
   // are then given to Keep.
   absl::StatusOr<PageMemory> For(const rpc::StepSpec& step, Pages& made);
   void Keep(Pages pages);
-  void Free(int64_t id);
+  void Free(std::span<const int64_t> ids);
 
  private:
   absl::StatusOr<std::shared_ptr<std::byte>> Find(int64_t id);

@@ -38,7 +38,7 @@ void WriteUsage(Usage usage, int rank, bool with_spans, rpc::SliceDone& done) {
 absl::Status Session::Follow(rpc::JoinResponse order) {
   if (order.has_form()) return Connect(order.form());
   if (order.has_run_slice()) return Run(order.run_slice());
-  if (order.has_free_page()) pages_.Free(order.free_page());
+  if (order.has_free_pages()) pages_.Free(order.free_pages().ids());
   if (order.job().drop()) {
     Drop(order.job().job());
   } else if (order.has_job()) {

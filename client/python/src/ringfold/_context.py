@@ -25,15 +25,15 @@ class Context(_context_calls.Handle):
     The end of a `with` block drops it. Otherwise it stays until it is dropped or expires.
     """
 
-    def append(self, k: A, v: A, **options: Unpack[PathOptions]) -> None:
-        """Adds k [T,Hkv,D] and v [T,Hkv,Dv], wholly or not at all."""
+    def append(self, k: A, v: A | None = None, **options: Unpack[PathOptions]) -> None:
+        """Adds k [T,Hkv,D] and v [T,Hkv,Dv] or, if it is latent, k alone: wholly or not at all."""
         self._connection.run(_context_calls.append(self, k, v, options))
 
     def attend(self, q: A, **options: Unpack[StepOptions]) -> Result[A]:
         """Attends q [T,Hq,D] to the context. Returns out [T,Hq,Dv] and lse [Hq,T]."""
         return self._connection.run(_context_calls.attend(self, q, options))
 
-    def extend(self, q: A, k: A, v: A, **options: Unpack[StepOptions]) -> Result[A]:
+    def extend(self, q: A, k: A, v: A | None = None, **options: Unpack[StepOptions]) -> Result[A]:
         """Appends k and v, and then attends causally, with the last query at the last key."""
         return self._connection.run(_context_calls.extend(self, (q, k, v), options))
 
@@ -61,7 +61,7 @@ class Context(_context_calls.Handle):
 class AsyncContext(_context_calls.Handle):
     """`Context` for asyncio. See `AsyncClient.context`."""
 
-    async def append(self, k: A, v: A, **options: Unpack[PathOptions]) -> None:
+    async def append(self, k: A, v: A | None = None, **options: Unpack[PathOptions]) -> None:
         """As `Context.append`."""
         await self._connection.run_async(_context_calls.append(self, k, v, options))
 
@@ -69,7 +69,7 @@ class AsyncContext(_context_calls.Handle):
         """As `Context.attend`."""
         return await self._connection.run_async(_context_calls.attend(self, q, options))
 
-    async def extend(self, q: A, k: A, v: A, **options: Unpack[StepOptions]) -> Result[A]:
+    async def extend(self, q: A, k: A, v: A | None = None, **options: Unpack[StepOptions]) -> Result[A]:
         """As `Context.extend`."""
         return await self._connection.run_async(_context_calls.extend(self, (q, k, v), options))
 

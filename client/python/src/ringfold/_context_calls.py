@@ -41,7 +41,7 @@ class Handle:
 
     @property
     def info(self) -> ContextInfo:
-        """With the present `length`. Its `bytes` and `idle_seconds` are as last heard."""
+        """With the present `length`. Its `bytes`, `evicted` and `idle_seconds` are as last heard."""
         return dataclasses.replace(self._info, length=self._length)
 
     def __repr__(self) -> str:
@@ -179,7 +179,7 @@ def step(
     return Call(run, options, replica)
 
 
-def append(context: Handle, k: A, v: A, options: _options.PathOptions) -> Call[Result[A]]:
+def append(context: Handle, k: A, v: A | None, options: _options.PathOptions) -> Call[Result[A]]:
     _options.check_names(options, _options.PathOptions)
     return step([context], (None, k, v), None, None, cast(_options.StepOptions, options))
 
@@ -188,7 +188,7 @@ def attend(context: Handle, q: A, options: _options.StepOptions) -> Call[Result[
     return step([context], (q, None, None), None, None, options)
 
 
-def extend(context: Handle, qkv: tuple[A, A, A], options: _options.StepOptions) -> Call[Result[A]]:
+def extend(context: Handle, qkv: tuple[A, A, A | None], options: _options.StepOptions) -> Call[Result[A]]:
     if options.get("causal") is None:
         options = {**options, "causal": True}
     return step([context], qkv, None, None, options)

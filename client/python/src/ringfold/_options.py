@@ -141,6 +141,10 @@ class ContextOptions(CallOptions, total=False):
     """By default `head_dim`."""
     page_tokens: int | None
     """Memory is taken, and dealt to the workers in turn, in pages of this many tokens."""
+    latent: bool | None
+    """V is the first `value_dim` elements of K, and is stored once. Steps then take no `v`."""
+    keep_tokens: int | None
+    """Only so many tokens before a step need be kept. A call that would see others is refused."""
     ttl_seconds: float | None
     """It expires once no call has used it for this long. By default the server's limit."""
 
@@ -255,6 +259,8 @@ _FIELDS: dict[str, Callable[[str, object], dict[str, object]]] = {
     "rows": lambda n, v: {n: integer(n, v)},
     "value_dim": lambda n, v: {n: integer(n, v)},
     "page_tokens": lambda n, v: {n: integer(n, v)},
+    "latent": lambda n, v: {n: flag(n, v)},
+    "keep_tokens": lambda n, v: {n: integer(n, v)},
     "ttl_seconds": lambda n, v: {n: number(n, v)},
     "layout": lambda n, v: {"format": {n: _choice(n, v, _schema.enum("Layout"))}},
     "lse_layout": lambda n, v: {"format": {n: _choice(n, v, _schema.enum("LseLayout"))}},

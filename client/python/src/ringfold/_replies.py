@@ -165,6 +165,8 @@ class ContextSpec:
     value_dim: int
     page_tokens: int
     ttl_seconds: float
+    latent: bool = False
+    keep_tokens: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -178,6 +180,7 @@ class ContextInfo:
     idle_seconds: float
     replica_address: str
     version: int
+    evicted: int = 0
 
 
 class _Report:
@@ -257,7 +260,7 @@ def _getter(hint: Any, field: Any) -> Callable[[Any], object]:
         convert = functools.partial(_schema.enum_name, field.enum_type.name)
     elif field.message_type:
         convert = functools.partial(read, inner)
-    elif typing.get_origin(hint) is tuple:
+    elif hint is not inner:
         convert = inner
     else:
         return get
