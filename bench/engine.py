@@ -35,7 +35,7 @@ def engine(_: Path) -> None:
 
     def row(tokens: int, calls: int, turns: int) -> list[object]:
         qkv = torch.randn(3, 1, HEADS, tokens, DIM).unbind()
-        contenders = [
+        contenders: list[Callable[[], Any]] = [
             partial(torch.nn.functional.scaled_dot_product_attention, *qkv, is_causal=True),
             lambda: ours.attention(*qkv, causal=True, layout="bhsd").out,
             partial(ringfold.torch.scaled_dot_product_attention, *qkv, is_causal=True, client=ours),

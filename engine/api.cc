@@ -148,7 +148,10 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(Device device, const Peer
                      peers.all_gather(device.transport->address()));
     if (std::ssize(addresses) != peers.world)
       return Invalid("all_gather gave ", addresses.size(), " parts; expected ", peers.world);
-    RETURN_IF_ERROR(device.transport->Connect(/*epoch=*/1, peers.rank, addresses));
+    peers.on_connecting(device.transport.get());
+    const absl::Status connected = device.transport->Connect(/*epoch=*/1, peers.rank, addresses);
+    peers.on_connecting(nullptr);
+    RETURN_IF_ERROR(connected);
   }
   return std::unique_ptr<Engine>(
       new Engine(std::move(device), peers.rank, peers.world, std::move(hardware)));

@@ -57,6 +57,8 @@ struct Peers {
   // caller's.
   std::function<absl::StatusOr<std::vector<std::string>>(const std::string&)> all_gather;
   bool on_one_host = true;  // If so, a CPU engine listens only on loopback.
+  // Given the transport while it connects, so that another thread can abort that, and then null.
+  std::function<void(Transport*)> on_connecting = [](Transport*) {};
 };
 
 // What MakePlan chose, and expects of it.

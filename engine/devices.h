@@ -20,7 +20,7 @@ absl::StatusOr<std::unique_ptr<Engine>> OpenCpu(const CpuOptions& options, const
 
 struct GpuOptions {
   int index = 0;
-  // On sm_90 and later. It is an error if cuDNN is not installed.
+  // On sm_90 and later. It is an error if cuDNN is not installed. All ranks must use it, or none.
   bool uses_cudnn = true;
   // Whether to check each kernel against float64 first, and leave out those of cuDNN's that fail.
   bool checks_kernels = true;

@@ -13,6 +13,10 @@ extern "C" const char ringfold_cuda_image[];
 namespace ringfold {
 namespace {
 
+bool UsesCudnn(const cuda::Gpu& gpu, const GpuOptions& options) {
+  return options.uses_cudnn && gpu.facts().major >= 9;
+}
+
 absl::StatusOr<cuda::BackendOptions> ChooseKernels(const cuda::Gpu& gpu,
                                                    const GpuOptions& options) {
   cuda::BackendOptions chosen{.image = ringfold_cuda_image};
@@ -20,7 +24,7 @@ absl::StatusOr<cuda::BackendOptions> ChooseKernels(const cuda::Gpu& gpu,
     ASSIGN_OR_RETURN(const auto tested, cuda::CreateBackend(gpu, chosen));
     RETURN_IF_ERROR(reference::CheckKernels(*tested, /*weights_are_rounded=*/true));
   }
-  if (!options.uses_cudnn || gpu.facts().major < 9) return chosen;
+  if (!UsesCudnn(gpu, options)) return chosen;
   RETURN_IF_ERROR(cuda::LoadCudnn().status());
   ASSIGN_OR_RETURN(auto graphs, cuda::OpenCudnn(gpu));
   chosen.kernels = cuda::KernelSet(cuda::CudnnKernel(graphs, {.major = gpu.facts().major}));
@@ -51,9 +55,10 @@ absl::StatusOr<std::unique_ptr<Engine>> OpenGpu(const GpuOptions& options, const
                      cuda::CreateNcclTransport(
                          nccl, gpu, {.is_root = peers.rank == 0, .exits_if_abort_hangs = false}));
   }
-  // Not this GPU's kernels, since a rank on which one had failed would choose another strategy.
+  // Even those of cuDNN's that have failed here, or this rank would choose another strategy.
   Hardware hardware = HardwareNamed("h100-nvlink").value_or(Hardware());
-  hardware.kernels = cuda::KernelSet(cuda::CudnnKernel(nullptr, {})).families;
+  hardware.kernels =
+      cuda::KernelSet(UsesCudnn(gpu, options) ? cuda::CudnnKernel(nullptr, {}) : nullptr).families;
   hardware.memory_bytes = 0;
   return Engine::Create(std::move(device), peers, std::move(hardware));
 }

@@ -36,8 +36,9 @@ struct UcxApi {
   RINGFOLD_FUNCTION_TABLE(RINGFOLD_UCX_FUNCTIONS)
 };
 
-// Only workers load UCX. As it loads it takes over signals and, by default, spends some tenths of a
-// second patching the memory allocator; a client or a coordinator has no use for either.
+// Only ranks with peers load UCX. As it loads it takes over signals and, by default, spends some
+// tenths of a second patching the memory allocator; a client or a coordinator has no use for
+// either.
 const absl::StatusOr<UcxApi>& LoadUcx() {
   static const absl::NoDestructor<absl::StatusOr<UcxApi>> api(LoadTable<UcxApi>("libucp.so.0"));
   return *api;

@@ -47,7 +47,12 @@ absl::Status Rank::Open(int device, bool uses_cudnn, const Poll& poll) {
   if (EngineOf(device) != nullptr) return absl::OkStatus();
   const Peers peers{options_.rank, options_.world,
                     [&](const std::string& own) { return AllGather(own, poll); },
-                    options_.on_one_host};
+                    options_.on_one_host,
+                    [this](Transport* transport) {
+                      const absl::MutexLock lock(mutex_);
+                      connecting_ = transport;
+                      if (is_aborted_ && transport != nullptr) transport->Abort();
+                    }};
   absl::StatusOr<std::unique_ptr<Engine>> engine =
       device == kHost ? OpenCpu({.threads = options_.threads}, peers)
                       : OpenGpu({.index = device, .uses_cudnn = uses_cudnn}, peers);
@@ -95,7 +100,10 @@ absl::Status Rank::Run(const Prepared& prepared, const Bindings& tensors,
     if (!stream) {
       ASSIGN_OR_RETURN(stream, prepared.engine->Adopt(cuda_stream));
     }
-    return prepared.plan->Run(tensors, workspace, *stream);
+    absl::Status queued = prepared.plan->Run(tensors, workspace, *stream);
+    // A failure stays with the wrapper, though the stream itself may be well, as after a capture.
+    if (!stream->Check().ok()) std::exchange(stream, nullptr)->Finish().IgnoreError();
+    return queued;
   }();
   if (!channel_) return status;
 
@@ -147,6 +155,8 @@ absl::Status Rank::FailGroup(const absl::Status& failure) {
 
 void Rank::AbortEngines() {
   const absl::MutexLock lock(mutex_);
+  is_aborted_ = true;
+  if (connecting_ != nullptr) connecting_->Abort();
   for (const auto& [device, engine] : engines_) engine->Abort();
 }
 

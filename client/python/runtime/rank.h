@@ -75,6 +75,8 @@ class Rank {
   const Options options_;
   absl::Mutex mutex_;
   std::map<int, std::shared_ptr<Engine>> engines_ ABSL_GUARDED_BY(mutex_);
+  Transport* connecting_ ABSL_GUARDED_BY(mutex_) = nullptr;
+  bool is_aborted_ ABSL_GUARDED_BY(mutex_) = false;
   std::map<std::pair<int, void*>, std::unique_ptr<Stream>> cuda_streams_;
   HostStream exchanges_{"exchange"};
   std::optional<ControlChannel> channel_;  // Destroyed first, since it aborts the engines.

@@ -4,6 +4,8 @@ import concurrent.futures
 import multiprocessing
 import os
 import signal
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -272,3 +274,14 @@ def test_a_forked_child_can_use_and_close_it(qkv):
         process.join(120)
         assert process.exitcode == 0
         assert_same(engine.attention(*qkv), want)
+
+
+def test_a_forked_child_can_exit_normally():
+    program = (
+        "import os, sys, numpy, ringfold\n"
+        "x, engine = numpy.ones((9, 1, 4), 'f'), ringfold.Engine(2)\n"
+        "engine.attention(x, x, x)\n"
+        "child = os.fork()\n"
+        "sys.exit(child and os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))\n"
+    )
+    subprocess.run([sys.executable, "-c", program], timeout=120, check=True)

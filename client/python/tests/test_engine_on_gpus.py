@@ -1,4 +1,4 @@
-"""The engine on the double of CUDA's driver. The cases run in a process that finds it on its path."""
+"""The engine on the double of CUDA's driver, in a process that has that on its path."""
 
 import os
 import subprocess

@@ -1,5 +1,6 @@
 """Engines and producers in several processes."""
 
+import gc
 import os
 import re
 import signal
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 import torch.distributed as dist
 from ranks import run_ranks
 from test_client import named, random_request
@@ -101,6 +103,11 @@ def disagree(address):
         out, lse = rank.attention(q, k, v)
         mask = np.ones((1, 12), bool)
         usual = {"key_mask": mask}
+
+        def varlen(q, k, v, *others, **keywords):
+            qkv = map(torch.tensor, (q, k, v))
+            return ringfold.torch.ring_flash_attn_varlen_func(*qkv, *others, **keywords)
+
         odd_calls = [
             (lambda: rank.attention(q, k, v, **usual, causal=True), "about causal: it is False"),
             (lambda: rank.attention(q, k, v, key_mask=~mask), "about key_mask: .* checksum"),
@@ -109,6 +116,7 @@ def disagree(address):
             (lambda: rank.attention(q, k, v, **usual, order="zigzag"), "about the order of q"),
             (lambda: rank.backward(q, k, v, out, lse, out, **usual), "about the call"),
             (lambda: rank.all_gather(0), "about the call"),
+            (lambda: varlen(q[0], k[0], v[0], torch.tensor([0, 4]), 3, client=rank), "max_seqlen"),
             (lambda: rank.attention(q, k, v, window=3), "window is 3"),
             (lambda: rank.attention(q, k, v, casual=True), "unknown keyword"),
             (lambda: rank.attention(q, k, v[:, 1:], **usual), "v has 3 tokens"),
@@ -241,6 +249,23 @@ def leave_the_process_alone():
 
 def test_signals_and_the_environment_are_left_alone():
     run_ranks(2, leave_the_process_alone)
+
+
+def fork_and_go_on():
+    engine = open_rank()
+    check_a_call(engine)
+    if (child := os.fork()) == 0:
+        with pytest.raises(ringfold.FailedPreconditionError, match="fork"):
+            check_a_call(engine)
+        del engine
+        gc.collect()
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+    check_a_call(engine)
+
+
+def test_a_forked_child_leaves_the_group_alone():
+    run_ranks(2, fork_and_go_on)
 
 
 def test_ranks_on_two_hosts(tmp_path):

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeVar, Unpack
 
-from ringfold import _bootstrap, _calls, _options, _ranks, _session
+from ringfold import _bootstrap, _calls, _gpu_tensors, _options, _ranks, _session
 from ringfold._connection import Patience
 from ringfold._engine_calls import AttendCall, MergeCall
 from ringfold._errors import CancelledError, FailedPreconditionError
@@ -96,12 +96,16 @@ class Engine(_ranks.Rank):
         with self._turn():
             return super().all_gather(value)
 
+    def refuse(self, error: Exception) -> None:
+        with self._turn():
+            super().refuse(error)
+
     def close(self) -> None:
         """Waits for its work, and frees its threads and memory. Other ranks' calls then fail."""
         with self._lock:
-            self._close()
             if self._merger is not None:
                 self._merger.close()
+            self._close()
 
     def __repr__(self) -> str:
         return f"<ringfold.Engine, rank {self.rank} of {self.world}>"
@@ -120,7 +124,8 @@ class Engine(_ranks.Rank):
                 raise FailedPreconditionError("the engine was called from within one of its calls")
             self._watch = Watch(self._patience.timeout)
             try:
-                yield
+                with _gpu_tensors.keeping_device():
+                    yield
             finally:
                 self._watch = None
 
@@ -154,15 +159,17 @@ class Engine(_ranks.Rank):
 
         def prepare() -> _ranks.Statement:
             call.prepare(sharding, drawn_seed=said[0][2])
-            return {"the call": "a run"}, None
+            return {"the call": "a run", "the strategy": call.strategy()}, None
 
-        terms, said = self._agree(describe)
-        sharding = _ranks.sharding(terms, said)
+        has_agreed = False
         try:
+            terms, said = self._agree(describe)
+            sharding = _ranks.sharding(terms, said)
             self._agree(prepare)
+            has_agreed = True
             call.run()
         except BaseException as error:
-            if not isinstance(error, Exception) or call.has_begun:  # Others may wait in the run.
+            if has_agreed or not isinstance(error, Exception):  # The others would wait in vain.
                 self._session.native.fail(repr(error))
             raise
         return call

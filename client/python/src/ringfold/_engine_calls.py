@@ -19,7 +19,6 @@ A = TypeVar("A")
 
 class _Call:
     settings: _settings.Settings
-    has_begun = False
 
     def __init__(
         self, session: Session, watch: Watch, tensors: Mapping[str, Any], options: Mapping[str, Any]
@@ -54,7 +53,7 @@ class _Call:
         self._workspace = place.empty((kept.workspace_bytes,), "uint8")
 
     def run(self) -> None:
-        self.has_begun, kept, before = True, self._kept, self._watch.seconds()
+        kept, before = self._kept, self._watch.seconds()
         timeline = self._session.run(
             kept, self._tensors, self._workspace, self.place, self._watch, self._has_timeline
         )
@@ -110,6 +109,10 @@ class AttendCall(_Call):
             if given_lse is not None:
                 self._padding.check(given_lse, heads)
                 self.arrays["lse"][...] = self._padding.read(given_lse)
+
+    def strategy(self) -> str:
+        """Ranks with different kernels may choose different ones."""
+        return f"{self._kept.plan.strategy}/{self._kept.plan.ulysses_degree}"
 
     def result(self, model: A) -> Result[A]:
         if self._padding is not None:

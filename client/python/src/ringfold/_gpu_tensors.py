@@ -1,6 +1,7 @@
-"""What the device path asks of PyTorch."""
+"""What the device path and the engine ask of PyTorch."""
 
 import contextlib
+import sys
 from typing import Any
 
 from ringfold import _arrays
@@ -13,6 +14,14 @@ def index_of(value: Any) -> int | None:
     import torch
 
     return None if torch.version.hip else int(value.device.index)
+
+
+def keeping_device() -> contextlib.AbstractContextManager[Any]:
+    """Restores PyTorch's current GPU, which is whichever the driver's calls have made current."""
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.cuda.is_initialized():
+        return contextlib.nullcontext()
+    return torch.cuda.device(torch.cuda.current_device())  # type: ignore[no-any-return]
 
 
 class Stream:
@@ -38,7 +47,8 @@ class Stream:
     def is_capturing(self) -> bool:
         import torch
 
-        with torch.cuda.device(self._device):
+        is_current = torch.cuda.current_stream() == self._stream
+        with contextlib.nullcontext() if is_current else self.current():
             return bool(torch.cuda.is_current_stream_capturing())
 
     def wait_for(self, other: "Stream") -> None:

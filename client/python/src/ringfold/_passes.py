@@ -24,12 +24,17 @@ def _prepare(
         raise InvalidArgumentError("the operator has no client: call it through ringfold.torch")
     has_peers = _handles.has_peers(client)
     if "max_seqlen_q" in options:
-        queries = _varlen.real_tokens("q", len(qkv[0]), options)
-        keys = _varlen.real_tokens("k", len(qkv[1]), options)
+        try:
+            queries = _varlen.real_tokens("q", len(qkv[0]), options)
+            keys = _varlen.real_tokens("k", len(qkv[1]), options)
+            if group is not None:
+                _varlen.make_global(client.rank, client.world, options)
+        except InvalidArgumentError as error:
+            if has_peers:
+                client.refuse(error)
+            raise
         if group is not None or not has_peers:  # Otherwise they count the tokens of all ranks.
             qkv = qkv[0][:queries], qkv[1][:keys], qkv[2][:keys]
-        if group is not None:
-            _varlen.make_global(client.rank, client.world, options)
     if has_peers and not is_collective:
         raise FailedPreconditionError(
             f"the program was traced for one rank, but its client is one of {client.world}"
@@ -75,12 +80,14 @@ def _through_lse(
     q, k, v, out, lse, dout = tensors
     column = [v.new_zeros(*v.shape[:-1], 1), -dlse, torch.ones_like(dlse, dtype=q.dtype)]
     is_joined = dout is not None and v.shape[-1] < _WIDEST_VALUES
+    zeros = -(v.shape[-1] * is_joined + 1) % 8  # Tensor cores take only multiples of 8.
+    column = [torch.nn.functional.pad(x, (0, zeros)) for x in column]
     if is_joined:
         column = [torch.cat(x, -1) for x in zip((v, out, dout), column, strict=True)]
     wide = options | {"out_dtype": "float32"}
     dq, dk, dv = result = client.backward(q, k, column[0], column[1], lse, column[2], **wide)
     if is_joined:
-        return [dq, dk, dv[..., :-1].contiguous(), result.dsinks]
+        return [dq, dk, dv[..., : v.shape[-1]].contiguous(), result.dsinks]
     if dout is None:
         return [dq, dk, v.new_zeros(v.shape), result.dsinks]
     rest = client.backward(*tensors, **options)

@@ -53,7 +53,7 @@ class Gpu:
 
         self.device, self.current = index, _gpu_tensors.Stream(model)
         self.stream = self.current.handle
-        self.export = torch.to_dlpack
+        self.export = torch._C._to_dlpack  # `__dlpack__` is slower, and may synchronise.
 
     def take(self, name: str, value: Any) -> Any:
         if _gpu_tensors.index_of(value) == self.device:

@@ -88,15 +88,20 @@ class Rank(abc.ABC):
     def _exchange(self, own: bytes) -> Sequence[bytes]:
         """Every rank's bytes, in order."""
 
+    def refuse(self, error: Exception) -> None:
+        """In the place of a call that this rank cannot make: the others' call raises the error."""
+        self._refuse(error)
+
+    def _refuse(self, error: Exception) -> None:
+        with contextlib.suppress(RingfoldError):
+            self._exchange(failure(error))
+
     def _agree(self, state: Callable[[], Statement]) -> tuple[dict[str, str], list[Any]]:
         """The terms, and what each rank says of itself. If one raises or differs, all raise."""
         try:
             message = json.dumps(state())
         except Exception as error:
-            code = error.code if isinstance(error, RingfoldError) else "INVALID_ARGUMENT"
-            code = "RESOURCE_EXHAUSTED" if "Memory" in type(error).__name__ else code
-            with contextlib.suppress(RingfoldError):
-                self._exchange(json.dumps([None, [code, str(error)[:2000]]]).encode())
+            self._refuse(error)
             raise
         said = [json.loads(x) for x in self._exchange(message.encode())]
         for rank, (terms, own) in enumerate(said):
@@ -169,6 +174,13 @@ class Rank(abc.ABC):
 
 
 Attender: TypeAlias = Client | Rank
+
+
+def failure(error: Exception) -> bytes:
+    """What a rank says in the place of a statement."""
+    code = error.code if isinstance(error, RingfoldError) else "INVALID_ARGUMENT"
+    code = "RESOURCE_EXHAUSTED" if "Memory" in type(error).__name__ else code
+    return json.dumps([None, [code, str(error)[:2000]]]).encode()
 
 
 def sharding(terms: Mapping[str, str], held: Sequence[Any]) -> Sharding:

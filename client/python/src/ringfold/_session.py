@@ -1,6 +1,7 @@
 """What an engine holds in one process: its compiled half, its devices and its plans."""
 
 import contextlib
+import ctypes
 import functools
 import math
 import os
@@ -8,9 +9,14 @@ import time
 from typing import Any
 
 import ringfold
-from ringfold import _options, _places
+from ringfold import _gpu_tensors, _options, _places, _ranks
 from ringfold._bootstrap import Links
-from ringfold._errors import DeadlineExceededError, FailedPreconditionError, RingfoldError
+from ringfold._errors import (
+    DeadlineExceededError,
+    FailedPreconditionError,
+    RingfoldError,
+    UnavailableError,
+)
 from ringfold._plans import Kept, Plans
 from ringfold._replies import Span
 
@@ -67,6 +73,7 @@ class Session:
         self.plans, self.pid = Plans(self.native.finish), os.getpid()
         self.rank, self.world, self._uses_cudnn = rank, world, uses_cudnn
         self._latest: dict[int, _places.Place] = {}  # By device, once it is open.
+        self._is_captured = False
 
     def open(self, place: _places.Place, watch: Watch) -> None:
         """The first time, all the ranks must call it."""
@@ -85,11 +92,13 @@ class Session:
     ) -> tuple[Span, ...]:
         if isinstance(place, _places.Gpu):
             latest, self._latest[place.device] = self._latest[place.device], place
-            if place.current.is_capturing():
-                kept.is_captured = True
-                self._latest[place.device] = latest
-            elif isinstance(latest, _places.Gpu) and latest.stream != place.stream:
-                place.current.wait_for(latest.current)  # All plans share one scratch memory.
+            is_captured = place.current.is_capturing()
+            kept.is_captured |= is_captured
+            self._is_captured |= is_captured
+            assert isinstance(latest, _places.Gpu)
+            # All plans share one scratch memory. A capture cannot wait for work outside it.
+            if latest.stream != place.stream and latest.current.is_capturing() == is_captured:
+                place.current.wait_for(latest.current)
         memory = place.export(workspace)
         spans = self.native.run(
             kept.plan, tensors, memory, place.stream, watch.compute, has_timeline
@@ -99,16 +108,29 @@ class Session:
         return tuple(Span(rank=self.rank, **dict(zip(fields, x, strict=True))) for x in spans)
 
     def close(self) -> None:
+        """Raises if work that was queued on a GPU has failed, since no later call can."""
         if self.pid != os.getpid():
-            _inherited.append(self)
+            _leak(self)  # A forked child has none of the threads that destructors would wait for.
             return
-        with contextlib.suppress(RingfoldError):
-            self.native.finish()
-            if self._latest.keys() - {_places.HOST.device}:
-                # The runs that others have queued may still need this rank's transport.
-                self.native.all_gather(b'[{"the call":"close"},0]', Watch(_SECONDS_TO_CLOSE).wait)
-        del self.plans, self.native
+        with _gpu_tensors.keeping_device():
+            try:
+                self.native.finish()
+            finally:
+                self._leave()
+
+    def _leave(self) -> None:
+        if self._latest.keys() - {_places.HOST.device}:
+            with contextlib.suppress(RingfoldError):  # Others' runs may still need the transport.
+                farewell = _ranks.failure(UnavailableError("it has closed its engine"))
+                self.native.all_gather(farewell, Watch(_SECONDS_TO_CLOSE).wait)
+        if self._is_captured and self.world > 1:
+            # NCCL's abort waits for every graph that holds an exchange, and one may still live.
+            self.native.fail("it has closed its engine")
+            _leak(self)
+        else:
+            del self.plans, self.native
 
 
-# A forked child has none of its parent's threads, so to destroy these would wait for ever.
-_inherited: list[Session] = []
+def _leak(value: object) -> None:
+    """Not even the interpreter's exit destroys it."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
