@@ -1,31 +1,31 @@
-"""Writes out/gpu-check.tar.xz: the program, the libraries it brings, the client and the check."""
+"""Writes out/gpu-check.tar.xz: the check, and the wheels in out/dist as pip installs them."""
 
+import argparse
 import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
 from tools.package.archive import write_archive
-from tools.package.licenses import install_licenses
-from tools.package.program import PREFIX, install_program
 
 BUNDLE = Path("out/gpu-check.tar.xz")
 MOST_BYTES = 60 << 20
+# NumPy is the host's, since its PyTorch may need that one.
+DEPENDENCIES = ["grpcio", "ml_dtypes", "nanobind-backend", "protobuf", "typing_extensions"]
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(prog="./dev gpu-bundle", description=__doc__)
+    parser.add_argument("--python", default="3.12", help="the GPU host's version; by default 3.12")
+    version = parser.parse_args().python
     with tempfile.TemporaryDirectory() as scratch:
-        root = Path(scratch, "gpu-check")
-        install_licenses(root, install_program(root))
-        shutil.copy(Path(__file__).with_name("run"), root)
-        (root / "gpu_check").mkdir()
-        for script in ["check.py", "results.py", "service.py", "speed.py", "whole_call.py"]:
-            shutil.copy(Path(__file__).with_name(script), root / "gpu_check")
-        client = Path("client/python/src/ringfold")
-        shutil.copytree(client, root / client.name, ignore=shutil.ignore_patterns("__pycache__"))
-        protos = [f"ringfold/v1/{name}.proto" for name in ("attention", "context", "shard")]
-        protoc = [PREFIX / "bin/protoc", "--proto_path=proto", "--include_imports", *protos]
-        subprocess.run([*map(str, protoc), f"-o{root}/ringfold/attention.binpb"], check=True)
+        root, here = Path(scratch, "gpu-check"), Path(__file__).parent
+        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
+        pip += [f"--target={root}", f"--python-version={version}", "--only-binary=:all:"]
+        subprocess.run([*pip, *Path("out/dist").glob("*.whl"), *DEPENDENCIES], check=True)
+        shutil.copytree(here, root / here.name, ignore=shutil.ignore_patterns("bundle.py", "__*"))
+        (root / here.name / "run").rename(root / "run")
         write_archive(root, BUNDLE)
     if BUNDLE.stat().st_size >= MOST_BYTES:
         raise SystemExit(f"that is over the limit of {MOST_BYTES >> 20} MiB")

@@ -1,4 +1,4 @@
-"""Checks Ringfold through its real service, and prints a row for each check. Needs only PyTorch.
+"""Checks Ringfold through its service and its engine, and prints a row for each check.
 
 Without a GPU, or with --cpu, the same checks run on the CPU backend, on smaller tensors.
 """
@@ -21,6 +21,7 @@ from pathlib import Path
 
 import torch
 
+from . import engine
 from .results import Request, Results
 from .service import PROGRAM, environment, execute, ringfold, save, seconds_left, serve
 from .speed import Shape, measure, timed
@@ -163,9 +164,9 @@ class Checks:
         has_peer = not own and not s.extra and max(s.dims) <= 256
         return measure(s, self.server(self.own if own else self.one), has_peer)
 
-    def whole_call(self) -> str:
-        heads = (32, 8) if self.gpus else (4, 1)
-        return measure_whole_call(self.server(self.one), self.scaled(32768)[0], heads)
+    def whole_call(self, has_server: bool) -> str:
+        heads, server = (32, 8) if self.gpus else (4, 1), has_server and self.server(self.one)
+        return measure_whole_call(server or None, self.scaled(32768)[0], heads)
 
     def merge_speed(self) -> str:
         out = torch.zeros(1, self.scaled(16384)[0], 32, 128)
@@ -198,7 +199,9 @@ class Checks:
         return {
             "start": self.start,
             "main job": self.main_job,
-            "whole call 32K": self.whole_call,
+            "whole call 32K": lambda: self.whole_call(has_server=True),
+            "engine 32K": lambda: self.whole_call(has_server=False),
+            "engine: results": lambda: engine.check_alone(self.scaled(4099)[0]),
             **speeds(
                 both_ways({"causal 30,000": causal, "window 30,000": replace(causal, window=4096)})
             ),
@@ -210,6 +213,7 @@ class Checks:
             **speeds({"heads of 512": replace(short, dims=(512, 512)), "softcap": capped}),
             "group": self.group,
             "killed rank": self.killed_rank,
+            "engine: ranks": lambda: engine.check_ranks(self.gpus, self.scaled(4099)[0]),
             "ours: results": self.own_kernels,
             **speeds(
                 both_ways(

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 HERE = Path(__file__).resolve().parents[1]
-PROGRAM = HERE / "bin/ringfold"
+PROGRAM = HERE / "ringfold_runtime/bin/ringfold"
 TYPES = {
     "F32": torch.float32,
     "F16": torch.float16,
@@ -35,9 +35,9 @@ def seconds_left(most: float = 120) -> float:
 
 
 def environment() -> dict[str, str]:
-    """Our libraries, and NCCL and cuDNN from PyTorch's wheels in case the system has none."""
+    """NCCL and cuDNN from PyTorch's wheels in case the system has none."""
     wheels = Path(torch.__file__).parents[1] / "nvidia"
-    folders = [HERE / "lib", *sorted(wheels.glob("*/lib")), os.environ.get("LD_LIBRARY_PATH")]
+    folders = [*sorted(wheels.glob("*/lib")), os.environ.get("LD_LIBRARY_PATH")]
     return {**os.environ, "LD_LIBRARY_PATH": ":".join(str(f) for f in folders if f)}
 
 

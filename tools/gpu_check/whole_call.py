@@ -1,6 +1,5 @@
-"""The whole call from tensors on the GPU, through the Python client, beside PyTorch in process."""
+"""The whole call on GPU tensors, through a client or an engine, beside PyTorch in process."""
 
-import importlib
 import statistics
 import time
 from collections.abc import Callable
@@ -23,11 +22,10 @@ def wall_seconds(work: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
-def measure_whole_call(server: str, tokens: int, heads: tuple[int, int]) -> str:
-    try:
-        ringfold = importlib.import_module("ringfold")
-    except ImportError as error:
-        return f"skipped: needs grpcio, protobuf, NumPy and ml_dtypes ({error})"
+def measure_whole_call(server: str | None, tokens: int, heads: tuple[int, int]) -> str:
+    """With no server, on an engine."""
+    import ringfold
+
     on_gpu = torch.get_default_device().type == "cuda"
     q, k, v = (torch.randn(1, tokens, n, 128, dtype=torch.bfloat16) for n in (*heads, heads[1]))
 
@@ -37,9 +35,12 @@ def measure_whole_call(server: str, tokens: int, heads: tuple[int, int]) -> str:
                 *(x.transpose(1, 2) for x in (q, k, v)), is_causal=True, enable_gqa=True
             )
 
-    with ringfold.Client(server.removeprefix("--server="), timeout=60, retries=0) as client:
+    address = server and server.removeprefix("--server=")
+    with (
+        ringfold.Client(address, timeout=60, retries=0) if address else ringfold.Engine() as client
+    ):
 
-        def call(path: str = "device" if on_gpu else "auto") -> Any:
+        def call(path: str = "device" if on_gpu and server else "auto") -> Any:
             return client.attention(q, k, v, causal=True, path=path)
 
         result = call()
