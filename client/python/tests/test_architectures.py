@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import inspect
 import traceback
 import warnings
 
@@ -11,55 +10,18 @@ import torch
 import torch.distributed as dist
 import transformers
 from ranks import run_ranks
-from tiny_models import IDS, padded, sharded_step, step
+from tiny_models import IDS, padded, sharded_step, small_settings, step
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import ringfold
 
-# A config takes those that it has.
-SMALL = {
-    value: names.split()
-    for value, names in {
-        1: "n_group topk_group first_k_dense_replace mamba_n_groups n_groups",
-        2: "num_experts_per_tok num_experts_per_token top_k_experts moe_topk moe_k num_layers",
-        4: "num_hidden_layers num_attention_heads num_key_value_heads num_kv_heads n_head n_layer "
-        "n_heads n_layers decoder_layers encoder_layers decoder_attention_heads num_experts "
-        "encoder_attention_heads num_local_experts n_routed_experts moe_num_experts",
-        5: "sliding_window attention_chunk_size",
-        8: "rotary_dim qk_rope_head_dim qk_nope_head_dim mamba_d_state state_size mamba_chunk_size "
-        "chunk_size mamba_n_heads hidden_size_per_layer_input",
-        16: "head_dim global_head_dim v_head_dim kv_lora_rank q_lora_rank qk_head_dim kv_channels "
-        "mamba_d_head",
-        64: "hidden_size d_model n_embd intermediate_size moe_intermediate_size ffn_dim d_ff dff "
-        "decoder_ffn_dim encoder_ffn_dim shared_expert_intermediate_size ffn_hidden_size "
-        "intermediate_size_mlp word_embed_proj_dim embedding_size expert_ffn_hidden_size "
-        "shared_intermediate_size moe_shared_expert_intermediate_size dense_intermediate_size",
-        97: "vocab_size vocab_size_per_layer_input",
-    }.items()
-}
-SETTINGS = {name: value for value, names in SMALL.items() for name in names} | {
-    "pad_token_id": 0,
-    "initializer_range": 0.1,
-    "is_decoder": True,
-}
 POSITIONS = torch.arange(19)[None]
 BATCHES = [
     {"input_ids": IDS, "labels": IDS},
     padded("left") | {"position_ids": POSITIONS + 2},
     {"input_ids": IDS, "labels": IDS, "position_ids": POSITIONS % 7},
 ]
-
-
-def small_settings(config):
-    accepted = {*inspect.signature(type(config)).parameters, *config.attribute_map}
-    settings = {name: x for name, x in SETTINGS.items() if name in accepted}
-    if "qk_rope_head_dim" in settings:
-        settings.pop("head_dim", None)
-    for name in config.sub_configs:
-        if (part := getattr(config, name, None)) is not None:
-            settings[name] = small_settings(part) | {"model_type": part.model_type}
-    return settings
 
 
 def tiny(name):

@@ -294,11 +294,6 @@ def test_an_engine(engine, name):
     assert torch.equal(*(model.generate(IDS, **how) for model in twins(name)))
 
 
-def test_the_context_cache_needs_a_client(engine):
-    with pytest.raises(ringfold.UnsupportedError, match="needs a Client, not this Engine"):
-        ringfold.transformers.ContextCache(engine)
-
-
 def attend(mask, q, k, v, module=None, **keywords):
     forward = transformers.AttentionInterface()["ringfold"]
     return forward(module, q, k, v, mask, **keywords)[0].transpose(1, 2)
@@ -380,74 +375,3 @@ def test_without_a_mask_the_module_decides():
     assert torch.equal(attend(None, q, v, v, module, is_causal=False) > 0, everything)
     last = attend(torch.tensor([[1, 1, 0, 1]]), q[:, :, :1], v, v, module, sliding_window=3)
     assert last.flatten().tolist() == [0, 0.5, 0, 0.5]
-
-
-@pytest.fixture
-def cache(client):
-    with ringfold.transformers.ContextCache(client, page_tokens=4) as cache:
-        yield cache
-    assert client.contexts() == []
-
-
-@pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize("how", [{}, {"num_beams": 3}, {"prefill_chunk_size": 7}], ids=str)
-def test_generate_with_the_context_cache(client, cache, name, how):
-    eager, ours = twins(name)
-    how = {"max_new_tokens": 8, "return_dict_in_generate": True, "output_logits": True, **how}
-    want = eager.generate(IDS, attention_mask=PADDING["left"], **how)
-    got = ours.generate(IDS, attention_mask=PADDING["left"], **how, cache=cache)
-    assert torch.equal(got.sequences, want.sequences)
-    assert_close(got.logits, want.logits)
-    assert not client.calls
-    lengths = sorted(info.length for info in client.contexts())
-    assert lengths == sorted([3 + 7, 12 + 7, 19 + 7] * 2 * how.get("num_beams", 1))
-
-
-def test_the_context_cache_takes_back_wrong_guesses(cache):
-    eager, ours = twins("mistral")
-    ids, how = IDS[:1].repeat(1, 3) % 5 + 1, {"max_new_tokens": 30, "prompt_lookup_num_tokens": 4}
-    assert torch.equal(ours.generate(ids, **how, cache=cache), eager.generate(ids, **how))
-
-
-def test_the_context_cache_is_copied_cropped_and_selected(cache):
-    eager, ours = twins("llama")
-    mask = torch.cat([RIGHT, torch.ones_like(RIGHT)], 1)  # With padding between tokens.
-    ids = torch.cat([IDS, IDS.flip(1)], 1)
-    want = eager(ids, attention_mask=mask).logits
-    ours(ids[:, :25], attention_mask=mask[:, :25], cache=cache)
-    with copy.deepcopy(cache) as twin:
-        twin.crop(-6)
-        twin.batch_repeat_interleave(2)
-        twin.batch_select_indices(torch.tensor([5, 2, 3]))
-        rows = [2, 1, 1]
-        got = ours(ids[rows, 19:], attention_mask=mask[rows], cache=twin).logits
-        assert_close(got, want[rows, 19:])
-    assert_close(ours(ids[:, 25:], attention_mask=mask, cache=cache).logits, want[:, 25:])
-    cache.reset()
-    assert_close(ours(IDS[:1], cache=cache).logits, want[:1, :19])
-
-
-def test_the_context_cache_under_another_default_device(cache):
-    x = torch.ones(1, 1, 1, 8)
-    with torch.device("meta"):
-        for _ in range(2):
-            out = attend(None, x, *cache.update(x, x, 0))
-    assert torch.equal(out, x)
-
-
-def test_what_the_context_cache_cannot_do_raises(cache):
-    eager, ours = twins("mistral")
-    longer = torch.cat([RIGHT, torch.ones_like(RIGHT)], 1)
-    with pytest.raises(ringfold.UnsupportedError, match='attn_implementation="ringfold"'):
-        eager(IDS, cache=cache)
-    with pytest.raises(ringfold.UnsupportedError, match="needs attn_mask"):
-        ours(IDS, attention_mask=torch.randn(3, 1, 19, 19), cache=cache)
-    with torch.enable_grad(), pytest.raises(ringfold.UnsupportedError, match="requires grad"):
-        ours(IDS, cache=cache)
-    ours(IDS, attention_mask=RIGHT, cache=cache)
-    with pytest.raises(ringfold.UnsupportedError, match="pad on the left"):
-        ours(IDS, attention_mask=longer, cache=cache)
-    with pytest.raises(ringfold.UnsupportedError, match="attention_mask that has changed"):
-        ours(IDS, cache=cache)
-    with pytest.raises(ringfold.InvalidArgumentError, match="1 rows; expected the cache's 3"):
-        ours(IDS[:1], cache=cache)

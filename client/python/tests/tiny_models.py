@@ -1,5 +1,7 @@
 """Tiny random models, and the comparison of a sharded step with the whole one."""
 
+import copy
+import inspect
 import traceback
 
 import torch
@@ -36,6 +38,118 @@ MODELS = {
 IDS = torch.randint(1, 97, (3, 19), generator=torch.Generator().manual_seed(0))
 RIGHT = (torch.arange(19) < torch.tensor([[19], [12], [3]])).long()
 PADDING = {"none": torch.ones_like(RIGHT), "right": RIGHT, "left": RIGHT.flip(1)}
+
+# A config takes those that it has.
+SMALL = {
+    value: names.split()
+    for value, names in {
+        1: "n_group topk_group first_k_dense_replace mamba_n_groups n_groups",
+        2: "num_experts_per_tok num_experts_per_token top_k_experts moe_topk moe_k num_layers",
+        4: "num_hidden_layers num_attention_heads num_key_value_heads num_kv_heads n_head n_layer "
+        "n_heads n_layers decoder_layers encoder_layers decoder_attention_heads num_experts "
+        "encoder_attention_heads num_local_experts n_routed_experts moe_num_experts",
+        5: "sliding_window attention_chunk_size",
+        8: "rotary_dim qk_rope_head_dim qk_nope_head_dim mamba_d_state state_size mamba_chunk_size "
+        "chunk_size mamba_n_heads hidden_size_per_layer_input",
+        16: "head_dim global_head_dim v_head_dim kv_lora_rank q_lora_rank qk_head_dim kv_channels "
+        "mamba_d_head",
+        64: "hidden_size d_model n_embd intermediate_size moe_intermediate_size ffn_dim d_ff dff "
+        "decoder_ffn_dim encoder_ffn_dim shared_expert_intermediate_size ffn_hidden_size "
+        "intermediate_size_mlp word_embed_proj_dim embedding_size expert_ffn_hidden_size "
+        "shared_intermediate_size moe_shared_expert_intermediate_size dense_intermediate_size",
+        97: "vocab_size vocab_size_per_layer_input",
+    }.items()
+}
+SETTINGS = {name: value for value, names in SMALL.items() for name in names} | {
+    "pad_token_id": 0,
+    "initializer_range": 0.1,
+    "is_decoder": True,
+}
+MIXED = ["linear_attention", "full_attention"] * 2
+INKLING = {
+    "unpadded_vocab_size": 97,
+    "swa_num_attention_heads": 4,
+    "swa_num_key_value_heads": 2,
+    "swa_head_dim": 16,
+    "sliding_window_size": 5,
+}
+ZAMBA = {"layers_block_type": ["linear_attention", "hybrid"] * 2}
+INDEXER = {
+    "indexer_n_heads": 2,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 16,
+    "indexer_budget": 8,
+    "indexer_compress_ratio": 2,
+}
+# What some architectures need beside SETTINGS in order to run, and to have attention layers.
+FURTHER = {
+    "bailing_hybrid": {"layer_types": MIXED, "linear_head_dim": 8, "linear_num_heads": 4},
+    "bamba": {"attn_layer_indices": [1, 3]},
+    "cohere_compass_text": {
+        "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}
+    },
+    "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "dory": {
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "n_input_layers": 1,
+        "n_recurrent_layers": 2,
+        "n_output_layers": 1,
+    },
+    "dots1": {"n_shared_experts": 1},
+    "falcon_h1": {"mamba_d_ssm": 128},
+    "gemma3n_text": {
+        "layer_types": ["sliding_attention", "full_attention"] * 3,
+        "num_hidden_layers": 6,
+        "num_kv_shared_layers": 4,
+    },
+    "gpt_neo": {"num_layers": 2, "num_hidden_layers": 2, "attention_types": [[["global"], 2]]},
+    "granitemoehybrid": {"layer_types": MIXED},
+    "inkling2_loop_text": INKLING
+    | {"loop_layer_index_start": 1, "loop_layer_index_end": 3, "n_layers_per_attn_res_block": 1},
+    "inkling2_text": INKLING,
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "kimi_linear": {"layer_types": MIXED, "linear_head_dim": 8, "linear_num_heads": 4},
+    "kolibri1_1": {"index_num_heads": 1},
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "longcat_flash": {"head_dim": 8},
+    "mamba2": {"num_heads": 8},
+    "mimo_v2_flash": {"num_key_value_heads": 2},
+    "qwen4_exp_text": INDEXER,
+    "xmod": {"default_language": "en_XX"},
+    "zamba": ZAMBA,
+    "zamba2": ZAMBA,
+    "zaya": {"num_experts_per_tok": 1},
+}
+
+
+def small_settings(config):
+    accepted = {*inspect.signature(type(config)).parameters, *config.attribute_map}
+    settings = {name: x for name, x in SETTINGS.items() if name in accepted}
+    if "qk_rope_head_dim" in settings:
+        settings.pop("head_dim", None)
+    for name in config.sub_configs:
+        if (part := getattr(config, name, None)) is not None:
+            settings[name] = small_settings(part) | {"model_type": part.model_type}
+    return settings
+
+
+def small_twins(name, auto=AutoModelForCausalLM, **settings):
+    """Any architecture, with `eager` and then with Ringfold, and the same weights."""
+    settings = small_settings(AutoConfig.for_model(name)) | FURTHER.get(name, {}) | settings
+    config = AutoConfig.for_model(name, **settings)
+
+    def make(implementation):
+        torch.manual_seed(0)
+        return auto.from_config(
+            copy.deepcopy(config), attn_implementation=implementation, dtype=torch.float32
+        ).eval()
+
+    with torch.device("meta"):
+        if make("eager").num_parameters() > 30e6:
+            raise ValueError(f"{name} is not small with these settings")
+    yield make("eager")
+    yield make("ringfold")
 
 
 def build(name, implementation="ringfold", auto=AutoModelForCausalLM, **settings):

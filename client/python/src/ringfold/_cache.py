@@ -1,209 +1,210 @@
-"""A Transformers cache whose keys and values are contexts in the service.
+"""A Transformers cache whose keys and values are contexts, and how it meets a model."""
 
-A model hands its cache the new keys and values, and its attention function the query, in two calls.
-The first only notes them, so that the second can append and attend in one step.
-"""
-
-import copy
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, Self, Unpack, cast
+from typing import Any, Self, SupportsIndex, Unpack, cast
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import Cache, CacheLayerMixin
+from transformers.cache_utils import (
+    Cache,
+    CacheLayerMixin,
+    DynamicCache,
+    DynamicLayer,
+    EncoderDecoderCache,
+)
 
-from ringfold import _autograd
+from ringfold import _autograd, _cache_latent
+from ringfold._cache_layers import PLAIN_LAYERS, Layer, warn_of_local_keys
+from ringfold._cache_plans import refusal
+from ringfold._cache_rows import Store
 from ringfold._client import Client
-from ringfold._context import Context, leaving
-from ringfold._errors import InvalidArgumentError, UnsupportedError
-from ringfold._options import AttentionOptions, CallOptions, ContextOptions, StepOptions
+from ringfold._context import leaving
+from ringfold._engine import Engine
+from ringfold._errors import UnsupportedError
+from ringfold._options import CallOptions, ContextOptions
+
+_KEYWORDS = ("cache", "past_key_values", "cache_params")  # The last two are earlier names.
 
 
-class Resident(Tensor):
-    """Stands for all of a layer's keys, or values, [B,H,tokens,D]. It holds only the new ones."""
+class _Unbound(list[Any]):
+    """The layers of a cache that no model has described. Only `update` adds to them."""
 
-    layer: "Layer"
-    added: Tensor
-
-    def __new__(cls, layer: "Layer", new: Tensor) -> Self:
-        shape = (*new.shape[:2], layer.get_seq_length() + new.shape[2], new.shape[3])
-        resident = Tensor._make_wrapper_subclass(cls, shape, dtype=new.dtype, device=new.device)
-        resident.layer, resident.added = layer, _autograd.autocast(new)
-        return resident
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
-    ) -> NoReturn:
-        raise UnsupportedError(
-            f"the model applies {func} to cached keys or values, but a ContextCache keeps them in "
-            'the service: it needs attn_implementation="ringfold", and a model that only '
-            "attends to them"
-        )
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return f"Resident(shape={list(self.shape)})"
-
-
-def _refuse(what: str) -> UnsupportedError:
-    return UnsupportedError(f"a ContextCache cannot take {what}: use Transformers' own cache")
-
-
-def _all_kept(batch: int, tokens: int) -> Tensor:
-    return torch.ones(batch, tokens, dtype=torch.bool, device="cpu")  # Whatever the default device.
-
-
-class Layer(CacheLayerMixin):
-    """A context for each row of the batch. Padding is never sent."""
-
-    is_croppable, is_sliding, supports_early_init = True, False, False
-
-    def __init__(self, client: Client, options: ContextOptions) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._client, self._options = client, options
-        self.contexts: list[Context] = []
-        self._kept = _all_kept(0, 0)  # [B,tokens]: which are not padding.
-
-    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
-        batch, heads, _, dim = key_states.shape
-        options: ContextOptions = {**self._options, "value_dim": value_states.shape[3]}
-        while len(self.contexts) < batch:
-            self.contexts.append(
-                self._client.context(
-                    kv_heads=heads, head_dim=dim, dtype=key_states.dtype, **options
-                )
-            )
-        self._kept, self.is_initialized = _all_kept(batch, 0), True
-
-    @_autograd.uncompiled
-    def update(
-        self, key_states: Tensor, value_states: Tensor, *arguments: Any, **keywords: Any
-    ) -> tuple[Tensor, Tensor]:
-        return Resident(self, key_states), Resident(self, value_states)
-
-    def attend(
-        self, query: Tensor, key: Resident, value: Tensor, rules: AttentionOptions, keys: int
-    ) -> Tensor:
-        """Takes [B,H,S,D] and returns [B,S,H,D], with zeros for padding."""
-        if not isinstance(value, Resident) or key.added.shape[::2] != query.shape[::2]:
-            raise _refuse("attention whose queries are not the new tokens")
-        if not self.is_initialized:
-            self.lazy_initialization(key.added, value.added)
-        batch, _, queries, _ = query.shape
-        if batch != len(self.contexts):
-            raise InvalidArgumentError(
-                f"the batch has {batch} rows; expected the cache's {len(self.contexts)}"
-            )
-        options, kept = self._step(dict(rules), queries, key.shape[2], keys)
-        real = kept[:, -queries:].to(query.device)
-        # Some models attend to one layer's keys in later layers too.
-        new = (key.added, value.added) if self.get_seq_length() < keys else ()
-        q, k, v = (*(x.transpose(1, 2)[real] for x in (query, *new)), None, None)[:3]
-        counts = real.sum(1).tolist()
-        result = self._client.step(
-            self.contexts, q, k, v, appended=counts if new else None, queries=counts, **options
-        )
-        self._kept = kept
-        out = query.new_zeros(batch, queries, query.shape[1], value.shape[3])
-        out[real] = result.out
-        return out
-
-    def _step(
-        self, rules: dict[str, Any], queries: int, total: int, keys: int
-    ) -> tuple[StepOptions, Tensor]:
-        """The same rules for contexts without the padding, and which tokens they then hold."""
-        rules = {name: value for name, value in rules.items() if value is not None}
-        mask = rules.pop("key_mask", None)
-        kept = _all_kept(len(self._kept), total) if mask is None else mask.to("cpu", torch.bool)
-        diagonal = rules.pop("diagonal", total - queries)
-        if keys != total or (0 if diagonal == "top-left" else diagonal) != total - queries:
-            raise _refuse("a mask whose last query does not line up with the last key")
-        if others := rules.keys() - StepOptions.__annotations__.keys():
-            raise _refuse(f"attention that needs {', '.join(sorted(others))}")
-        if kept.shape[1] != total or not torch.equal(kept[:, : self.get_seq_length()], self._kept):
-            raise _refuse("an attention_mask that has changed for the tokens in the cache")
-        if "window" in rules and (kept[:, 0] + (kept[:, 1:] > kept[:, :-1]).sum(1) > 1).any():
-            raise _refuse("a sliding window over padding between tokens; pad on the left")
-        return cast(StepOptions, rules), kept
-
-    def get_seq_length(self) -> int:
-        return self._kept.shape[1]
-
-    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return self.get_seq_length() + query_length, 0
-
-    def get_max_length(self) -> int:
-        return -1
-
-    get_max_cache_shape = get_max_length  # Its name in earlier versions of Transformers.
-
-    def crop(self, tokens_to_remove: int) -> None:
-        """A negative number of tokens to remove. Earlier versions give a positive one to keep."""
-        if tokens_to_remove:
-            self._kept = self._kept[:, :tokens_to_remove]
-            for context, length in zip(self.contexts, self._kept.sum(1).tolist(), strict=True):
-                if length != context.length:
-                    context.truncate(length)
-
-    def _select(self, rows: Sequence[int]) -> None:
-        """A row that is chosen again is forked, and one that is not chosen is dropped."""
-        if self.is_initialized:
-            unused = dict(enumerate(self.contexts))
-            self.contexts = [
-                unused.pop(row) if row in unused else self.contexts[row].fork() for row in rows
-            ]
-            self._kept = self._kept[list(rows)]
-            for context in unused.values():
-                context.drop()
-
-    def batch_select_indices(self, indices: Tensor) -> None:
-        self._select(
-            indices.nonzero()[:, 0].tolist() if indices.dtype == torch.bool else indices.tolist()
-        )
-
-    def reorder_cache(self, beam_idx: Tensor) -> None:
-        self.batch_select_indices(beam_idx)
-
-    def batch_repeat_interleave(self, repeats: int) -> None:
-        self._select([row for row in range(len(self.contexts)) for _ in range(repeats)])
-
-    def reset(self, **options: Unpack[CallOptions]) -> None:
-        self._kept, self.is_initialized = _all_kept(0, 0), False
-        while self.contexts:
-            self.contexts.pop().drop(**options)
-
-    def __deepcopy__(self, memo: object) -> Self:
-        twin = copy.copy(self)
-        twin.contexts = [context.fork() for context in self.contexts]
-        return twin
+    def __getitem__(self, index: SupportsIndex | slice) -> Any:
+        try:
+            return super().__getitem__(index)
+        except IndexError:
+            raise UnsupportedError(
+                f"the model reads layer {index} of a ContextCache that does not know its layers: "
+                'it needs attn_implementation="ringfold", and the cache as a keyword'
+            ) from None
 
 
 class ContextCache(Cache):
-    """Keeps a model's keys and values in the service, so that each step sends only the new ones.
+    """Keeps a model's keys and values in contexts, so that each step sends only the new ones.
 
-    `reset`, or the end of a `with` block, frees them. `copy.deepcopy` forks them.
+    It learns the kinds of its layers from the first model that it is given to. `reset`, the end of
+    a `with` block, or its collection frees the contexts. `copy.deepcopy` forks them.
     """
 
+    layers: list[Any]
+
     def __init__(
-        self, client: Client, *, page_tokens: int | None = None, ttl_seconds: float | None = None
+        self,
+        client: Client | Engine,
+        *,
+        storage: str | None = None,
+        page_tokens: int | None = None,
+        ttl_seconds: float | None = None,
     ) -> None:
         """The keywords are those of `Client.context`."""
-        if not isinstance(_autograd.blocking(client), Client):
+        is_alone = isinstance(client, Engine) and client.group is None
+        if not isinstance(_autograd.blocking(client), Client) and not is_alone:
             raise UnsupportedError(
-                f"a ContextCache keeps keys and values in a service, so it needs a Client, not "
-                f"this {type(client).__name__}: use Transformers' own cache"
+                "a ContextCache needs a Client, or an Engine without a group, not this "
+                f"{type(client).__name__}, which is one rank of a group"
             )
-        options = ContextOptions(page_tokens=page_tokens, ttl_seconds=ttl_seconds)
-        # A function, so that a deep copy of the cache does not copy the client.
-        make: Any = lambda: Layer(client, options)  # noqa: E731
-        super().__init__(layer_class_to_replicate=make)
+        super().__init__(layers=_Unbound())
+        options = {"storage": storage, "page_tokens": page_tokens, "ttl_seconds": ttl_seconds}
+        given = {name: value for name, value in options.items() if value is not None}
+        self._store = Store(client, cast(ContextOptions, given))
+        self._cross: ContextCache | None = None  # For attention to an encoder's output.
+        self._recording: dict[str, Any] | None = None  # The keywords of activate_past_recording.
+        self._latest: list[Layer] = []  # The sliding layers of the forward pass under way.
+
+    def _bind(self, model: Any, is_cross: bool = False) -> None:
+        """Takes the layers that Transformers' own cache would have for this model."""
+        if not isinstance(self.layers, _Unbound):
+            return
+        if not getattr(model, "_supports_default_dynamic_cache", lambda: True)():
+            raise refusal(f"{type(model).__name__}, which has a cache class of its own")
+        _cache_latent.defer_expansion(model)
+        layers = [] if is_cross or self.layers else DynamicCache(config=model.config).layers
+        for layer in layers:
+            if type(layer) in PLAIN_LAYERS:
+                Layer.take_over(layer, self._store, may_hand_back=True)
+            elif isinstance(layer, CacheLayerMixin):
+                warn_of_local_keys(f"{type(model).__name__} needs a {type(layer).__name__}")
+        self.layers = [*self.layers, *layers]
+        if self._recording is not None:
+            self.activate_past_recording(**self._recording)
+
+    @_autograd.uncompiled
+    def update(
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        layers = self.layers
+        while len(layers) <= layer_idx:
+            is_bound = not isinstance(layers, _Unbound)
+            layers.append(Layer.take_over(DynamicLayer(), self._store, may_hand_back=is_bound))
+        if self._latest:
+            self._evict(is_over=False)
+        layer = layers[layer_idx]
+        if isinstance(layer, Layer) and layer.window is not None and key_states.shape[-2] > 1:
+            self._latest.append(layer)
+        return layer.update(key_states, value_states, *args, **kwargs)  # type: ignore[no-any-return]
+
+    @_autograd.uncompiled
+    def _evict(self, is_over: bool) -> None:
+        """Frees what the windows have passed, unless a later layer may yet attend to it."""
+        latest, self._latest = self._latest, []
+        for layer in latest:
+            if isinstance(layer, Layer) and layer.surplus is not None:
+                if is_over or layer.surplus[0]() is None:
+                    layer.evict()
+                else:
+                    self._latest.append(layer)
+
+    def _all_layers(self) -> list[Any]:
+        return [*self.layers, *(() if self._cross is None else self._cross.layers)]
+
+    @property
+    def is_compileable(self) -> bool:
+        return False
+
+    def activate_past_recording(self, **kwargs: Any) -> None:
+        self._recording = kwargs  # `generate` calls this before the model has described its layers.
+        super().activate_past_recording(**kwargs)  # type: ignore[no-untyped-call]
+
+    def crop(self, tokens_to_remove: int) -> None:
+        for layer in self.layers:  # So that a refusal leaves them all as they were.
+            if isinstance(layer, Layer):
+                layer.cropped(tokens_to_remove)
+        super().crop(tokens_to_remove)
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        for layer in self._all_layers():
+            layer.reorder_cache(beam_idx)
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        indices = torch.as_tensor(indices)
+        self.reorder_cache(indices.nonzero()[:, 0] if indices.dtype == torch.bool else indices)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        # Transformers' recurrent layers can be reordered, but not repeated.
+        if keys := [x.keys for x in self.layers if getattr(x, "keys", None) is not None]:
+            self.reorder_cache(torch.arange(len(keys[0]), device="cpu").repeat_interleave(repeats))
+
+    def reset(self, **options: Unpack[CallOptions]) -> None:
+        """Frees the contexts. The cache may then serve any model."""
+        layers = self._all_layers()
+        self.layers, self._cross, self._recording, self._latest = _Unbound(), None, None, []
+        for layer in layers:
+            if isinstance(layer, Layer):
+                layer.reset(**options)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, error: object, *details: object) -> None:
         with leaving(error) as options:
-            for layer in self.layers:
-                cast(Layer, layer).reset(**options)
+            self.reset(**options)
+
+
+class _Pair(EncoderDecoderCache):
+    """What an encoder-decoder expects. The first cache owns the second, and selects its rows."""
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self.self_attention_cache.reorder_cache(cast(torch.LongTensor, beam_idx))
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        self.self_attention_cache.batch_select_indices(indices)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self.self_attention_cache.batch_repeat_interleave(repeats)
+
+
+def _context_caches(cache: object) -> list[tuple[ContextCache, bool]]:
+    """Those that it is or holds, and whether each is for cross-attention."""
+    parts = [(cache, False)]
+    if isinstance(cache, EncoderDecoderCache):
+        parts = [(cache.self_attention_cache, False), (cache.cross_attention_cache, True)]
+    return [(part, is_cross) for part, is_cross in parts if isinstance(part, ContextCache)]
+
+
+@_autograd.uncompiled
+def _meet(model: Any, given: dict[str, Any], name: str) -> None:
+    cache = given[name]
+    if type(mask := given.get("attention_mask")) is Tensor and mask.ndim == 4:
+        raise refusal("a 4-D attention_mask")
+    has_encoder = model.config.is_encoder_decoder or given.get("encoder_hidden_states") is not None
+    if isinstance(cache, ContextCache) and has_encoder:
+        if cache._cross is None:
+            cache._cross = ContextCache(cache._store.client)
+            cache._cross._store = cache._store
+        given[name] = _Pair(cache, cache._cross)
+    for part, is_cross in _context_caches(given[name]):
+        part._bind(model, is_cross)
+
+
+def before_forward(model: Any, given: dict[str, Any]) -> None:
+    """Binds a ContextCache among the keywords to the model, and pairs it if there is an encoder."""
+    for name in _KEYWORDS:
+        if _context_caches(given.get(name)):
+            _meet(model, given, name)
+
+
+def after_forward(model: object, arguments: object, given: dict[str, Any], output: object) -> None:
+    """A forward hook."""
+    for name in _KEYWORDS:
+        for part, _ in _context_caches(given.get(name)):
+            if part._latest:
+                part._evict(is_over=True)

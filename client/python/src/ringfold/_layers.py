@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ringfold import _autograd, _masks, _models, _probe
+from ringfold import _autograd, _cache_attention, _cache_plans, _masks, _models, _probe
 from ringfold._batches import KEYWORD, Shard
-from ringfold._cache import Resident
+from ringfold._cache_layers import Resident
 from ringfold._errors import InvalidArgumentError, UnsupportedError
 from ringfold._masks import LazyMask
-from ringfold._options import AttentionOptions, Strategy
+from ringfold._options import AttentionOptions, StepOptions, Strategy
 from ringfold._ranks import Attender, Rank
 from ringfold._sharded import NO_GENERATION, Admitted
 
@@ -170,6 +170,33 @@ def _check_admitted(attender: Attender, module: torch.nn.Module, admitted: objec
         )
 
 
+@_autograd.uncompiled
+def _attend_to_contexts(
+    module: torch.nn.Module,
+    qkv: tuple[Tensor, Tensor, Tensor],
+    mask: AnyMask,
+    scaling: float | None,
+    given: dict[str, Any],
+) -> Tensor:
+    shape = qkv[0].shape
+    starts = _starts(mask, (*shape[:3], qkv[1].shape[2]), given)
+    if starts is not None and starts.any():
+        raise _cache_plans.refusal("packed sequences")
+    rules: AttentionOptions = {}
+    if isinstance(mask, LazyMask):
+        if given.get("is_causal"):
+            _check_is_causal(module, mask, given)
+    else:
+        rules = _module_rules(module, given)
+    # Each option costs a step some microseconds, so those that have their default are left out.
+    scores: StepOptions = {} if scaling in (None, shape[3] ** -0.5) else {"scale": scaling}
+    if (softcap := given.get("softcap")) is not None:
+        scores["softcap"] = softcap
+    if (sinks := given.get("s_aux")) is not None:
+        scores["sinks"] = sinks.clone()  # FSDP cannot free a parameter that NumPy has viewed.
+    return _cache_attention.attend(qkv, mask, rules, given.get("position_bias"), scores)
+
+
 def forward(
     attender: Attender,
     strategy: Strategy,
@@ -186,6 +213,16 @@ def forward(
     """The function for AttentionInterface. It takes [B,H,S,D], and returns [B,S,H,D]."""
     _models.check_layer_keywords(module, given)
     mask, admitted = _masks.unwrap(attention_mask), given.get(KEYWORD)
+    if isinstance(key, Resident) or isinstance(value, Resident):
+        _check_admitted(attender, module, admitted)
+        if dropout:
+            raise _cache_plans.refusal("attention dropout")
+        try:
+            return _attend_to_contexts(module, (query, key, value), mask, scaling, given), None
+        except _cache_plans.NotServedError as error:
+            cause = f"{type(module).__name__} {error}"
+        key, value = (x.local(cause) if isinstance(x, Resident) else x for x in (key, value))
+
     batch = max(query.shape[0], key.shape[0])  # Learned queries are shared by the batch.
     shape = (batch, *query.shape[1:3], key.shape[2])
     if isinstance(admitted, _probe.Probe):
@@ -204,8 +241,6 @@ def forward(
     rules |= {"scale": scaling, "softcap": given.get("softcap"), "dropout": dropout or None}
     if (sinks := given.get("s_aux")) is not None:
         rules["sinks"] = sinks.clone()  # FSDP cannot free a parameter that NumPy has viewed.
-    if isinstance(key, Resident):
-        return key.layer.attend(_autograd.autocast(query), key, value, rules, keys), None
 
     q, k, v = (
         _autograd.autocast(x).expand(batch, -1, -1, -1).transpose(1, 2)

@@ -35,9 +35,10 @@ class LazyMask:
     the dense mask is built, and from then on stands in for the rules, since it may have changed.
     """
 
-    rules: AttentionOptions
+    compact: AttentionOptions | None  # The rules, unless they are a dense mask not yet built.
     keys: int  # No query sees a key from this index on, and the rules are for those before it.
     terms: "Terms | None"  # What the rules were made from, unless they are a dense mask.
+    conditions: "Terms | None"  # The same, even if they are. None if a part is unknown.
     maybe_packed: bool  # Only a cache kept Transformers from looking at position_ids.
     ndim = 4
 
@@ -46,7 +47,16 @@ class LazyMask:
         self.shape = (arguments["batch_size"], 1, arguments["q_length"], arguments["kv_length"])
         self.dtype, self.device = arguments["dtype"], arguments["device"]
         self.built: Tensor | None = None
+        self.q_offset, self.kv_offset = arguments["q_offset"], arguments["kv_offset"]
+        self.padding: Tensor | None = arguments["attention_mask"]
+        self.plans: dict[tuple[int, ...], Any] = {}  # A ContextCache's, for its layers to share.
         self._arguments = arguments
+
+    @property
+    def rules(self) -> AttentionOptions:
+        if self.compact is None:
+            self.compact = {"attn_mask": masking_utils.sdpa_mask(**self._arguments)}
+        return self.compact
 
     def dense(self) -> Tensor:
         if self.built is None:
@@ -295,13 +305,15 @@ def make_mask(
     terms, compact = _terms(mask_function), None
     if terms is not None:
         compact = _compact(terms, attention_mask, q_length, kv_length, q_offset, kv_offset)
-    if compact is None:
-        terms, compact = None, ({"attn_mask": masking_utils.sdpa_mask(**arguments)}, kv_length)
-    rules, keys = compact
-    if not rules and allow_is_bidirectional_skip:
+    rules, keys = compact or (None, kv_length)
+    if rules is not None and not rules and allow_is_bidirectional_skip:
         return None  # As for `eager`: some models count on it.
+    # A ContextCache takes chunks as they are, so their dense mask waits until it is asked for.
+    if rules is None and (terms is None or not terms.chunked or torch.compiler.is_compiling()):
+        rules = {"attn_mask": masking_utils.sdpa_mask(**arguments)}
     mask = LazyMask(arguments)
-    mask.rules, mask.keys, mask.terms = rules, keys, terms
+    mask.compact, mask.keys, mask.conditions = rules, keys, terms
+    mask.terms = None if compact is None else terms
     is_prompt = q_offset == 0 and q_length == keys
-    mask.maybe_packed = attention_mask is None and "causal" in rules and is_prompt
+    mask.maybe_packed = attention_mask is None and "causal" in (rules or ()) and is_prompt
     return mask if torch.compiler.is_compiling() else Mask(mask)

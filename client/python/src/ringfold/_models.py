@@ -6,14 +6,15 @@ or not it passes it on. The attention function cannot see either, so each model 
 
 import functools
 import inspect
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from transformers import AttentionInterface, PreTrainedModel
 
-from ringfold import _sharded
+from ringfold import _cache, _sharded
 from ringfold._errors import UnsupportedError
 from ringfold._options import RankOptions, StepOptions
 
@@ -60,8 +61,8 @@ def _unsupported(given: Mapping[str, Any], reasons: Mapping[str, str]) -> list[s
     return [
         name
         for name, value in given.items()
-        if name.lower() in reasons
-        and value is not None
+        if value is not None
+        and name.lower() in reasons
         and not (value is False and name in _OFF_IF_FALSE)
     ]
 
@@ -104,7 +105,7 @@ def _names_ringfold(module: torch.nn.Module) -> bool:
 
 
 def _check_call(model: Any, arguments: object, given: dict[str, Any]) -> None:
-    """The hook that runs before a model's `forward`."""
+    """The hook that runs before a model's `forward`. It may change the keywords."""
     if not _names_ringfold(model):
         return
     if model._bypasses_ringfold:
@@ -118,6 +119,7 @@ def _check_call(model: Any, arguments: object, given: dict[str, Any]) -> None:
                 f"{type(model).__name__} is given {name}, but Ringfold "
                 + _UNSUPPORTED_FROM_CALLERS[name.lower()]
             )
+    _cache.before_forward(model, given)
 
 
 def _guard(model: PreTrainedModel) -> None:
@@ -127,6 +129,7 @@ def _guard(model: PreTrainedModel) -> None:
     for part in parts:
         if not hasattr(part, "_bypasses_ringfold"):
             part.register_forward_pre_hook(_check_call, with_kwargs=True)
+            part.register_forward_hook(_cache.after_forward, with_kwargs=True)
         elif part._bypasses_ringfold and not bypasses and _has_attention(part):
             warnings.warn(
                 f"{type(part).__name__}, a part of {type(model).__name__}, does not use "
@@ -151,9 +154,32 @@ def _then_guard(method: Callable[..., Any]) -> Callable[..., Any]:
     return guarded
 
 
+def _refuse_class(*arguments: object, **keywords: object) -> NoReturn:
+    raise UnsupportedError(
+        "the model picks its attention from a table of classes, and does not use Transformers' "
+        'attention interface: load it without attn_implementation="ringfold"'
+    )
+
+
+def _then_fill_tables(initialize: Callable[..., None]) -> Callable[..., None]:
+    """GPT-Neo and a few others would raise a bare KeyError as they build their layers."""
+
+    @functools.wraps(initialize)
+    def filling(model: PreTrainedModel, *arguments: Any, **keywords: Any) -> None:
+        initialize(model, *arguments, **keywords)
+        if _names_ringfold(model):
+            names = getattr(sys.modules.get(type(model).__module__), "__dict__", {})
+            for name, table in names.items():
+                if name.endswith("ATTENTION_CLASSES") and isinstance(table, dict):
+                    table.setdefault("ringfold", _refuse_class)
+
+    return filling
+
+
 @functools.cache  # So that it runs once.
 def guard_models() -> None:
     """From now on, hooks each model that is built with Ringfold's attention or switched to it."""
+    PreTrainedModel.__init__ = _then_fill_tables(PreTrainedModel.__init__)  # type: ignore[method-assign]
     for name in "post_init", "set_attn_implementation":
         setattr(PreTrainedModel, name, _then_guard(getattr(PreTrainedModel, name)))
     # Any model could be given a shard, and one with another attention must refuse it.
