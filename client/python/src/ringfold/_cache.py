@@ -1,6 +1,6 @@
 """A Transformers cache whose keys and values are contexts, and how it meets a model."""
 
-from typing import Any, Self, SupportsIndex, Unpack, cast
+from typing import Any, Literal, Self, SupportsIndex, Unpack, cast
 
 import torch
 from torch import Tensor
@@ -51,7 +51,7 @@ class ContextCache(Cache):
         self,
         client: Client | Engine,
         *,
-        storage: str | None = None,
+        storage: Literal["float8_e4m3"] | None = None,
         page_tokens: int | None = None,
         ttl_seconds: float | None = None,
     ) -> None:

@@ -86,8 +86,7 @@ def _shared_plan(
     """The layers that have the same mask and tokens have the same plan."""
     if not isinstance(mask, LazyMask):
         return _plan(update, mask, shape, rules)
-    sizes = shape[0], shape[2], shape[3], update.k.shape[0], update.k.shape[2]
-    plan: Plan | None = mask.plans.get(sizes)
+    plan: Plan | None = mask.plans.get(sizes := (shape, update.k.shape))
     if plan is None or not (plan.before is update.before or plan.before.equals(update.before)):
         plan = mask.plans[sizes] = _plan(update, mask, shape, rules)
     return plan
@@ -97,8 +96,7 @@ def _extend(
     layer: Layer, plan: Plan, qkv: tuple[Tensor, Tensor, Tensor | None], scores: StepOptions
 ) -> Tensor:
     q, k, v = qkv
-    if [context.length for context in layer.rows.contexts] != plan.held:
-        raise refusal("a step after one that failed for some of the rows")
+    layer.rows.check(plan)
     if plan.steps:
         return layer.rows.attend(plan, q, k, v, scores)
     values = k[..., : layer.rows.contexts[0].info.spec.value_dim] if v is None else v
@@ -146,12 +144,16 @@ def _run_latent(module: Any, update: Update, plan: Plan, q: Tensor, scores: Step
 
 def attend(
     qkv: tuple[Tensor, Tensor, Tensor],
+    shape: tuple[int, ...],
     mask: Tensor | LazyMask | None,
     rules: AttentionOptions,
     bias: Tensor | None,
     scores: StepOptions,
 ) -> Tensor:
-    """Takes [B,H,S,D] and returns [B,S,H,D]. `rules` hold if the mask is None or of padding."""
+    """Takes [B,H,S,D] and returns [B,S,H,D]. `shape` is the scores', [B,H,S,keys].
+
+    `rules` hold if the mask is None or of padding.
+    """
     query, key, value = qkv
     if not (isinstance(key, Resident) and isinstance(value, Resident)):
         raise NotServedError("attends to keys or values that are not the cached ones")
@@ -164,16 +166,21 @@ def attend(
         else mask is not None and mask.ndim != 2
     ):
         raise NotServedError("has a dense mask")
-    plan = _shared_plan(update, mask, (*query.shape[:3], key.shape[2]), rules)
+    plan = _shared_plan(update, mask, shape, rules)
     # T5's cross-attention has a bias of zeros. A causal one may be zero only at first.
     if bias is not None and (plan.causal or bias.any()):
         raise NotServedError("adds a position bias")
 
-    q, k, v = _autograd.autocast(query), update.k, update.v
+    k, v = update.k, update.v
+    is_plain = key.expander is None and not torch._C._is_any_autocast_enabled()
+    if plan.is_decoding and is_plain and layer.tokens is update.before:
+        out = layer.rows.decode(plan, query, k, v, scores)
+        layer.advance(plan, update, k)
+        return out
+    q = _autograd.autocast(query)
     if key.expander is not None:
         return _run_latent(key.expander, update, plan, q, scores)
-    if k.dtype != q.dtype or v.dtype != q.dtype:
-        k, v = _autograd.autocast(k), _autograd.autocast(v)
+    k, v = _autograd.autocast(k), _autograd.autocast(v)
     if not layer.tokens.length:
         layer.start(update, k, value_dim=v.shape[3])
     return _run(update, plan, (q, k, v), scores)

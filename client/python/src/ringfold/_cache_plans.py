@@ -111,6 +111,8 @@ class Plan:
     """If there are none, the result is attention among the new tokens, merged with lookbacks."""
     among_new: AttentionOptions = field(default_factory=AttentionOptions)
     lookbacks: list[Lookback] = field(default_factory=list)
+    is_decoding: bool = False
+    """It is one step, in which each row has earlier tokens and gets one more."""
 
 
 def _with_new(before: Tokens, batch: int, added: int, padding: Tensor | None) -> Tokens:
@@ -230,4 +232,6 @@ def make(before: Tokens, batch: int, added: int, visibility: Visibility) -> Plan
         _add_bounded_steps(plan, visibility)
     else:
         plan.steps.append(_step(None, added, left))
+    is_one_step = len(plan.steps) == 1 and plan.steps[0].rows is None
+    plan.is_decoding = is_one_step and added == 1 and past > 0 and plan.places is None
     return plan

@@ -17,7 +17,7 @@ from typing import Any, Self, Unpack
 import torch
 from torch import Tensor
 
-from ringfold._cache_plans import Lookback, Plan
+from ringfold._cache_plans import Lookback, Plan, refusal
 from ringfold._context import Context
 from ringfold._errors import RingfoldError
 from ringfold._options import CallOptions, ContextOptions, StepOptions
@@ -77,7 +77,7 @@ def _packed(x: Tensor, places: tuple[Tensor, Tensor] | None) -> Tensor:
     """[T,H,D], without the padding."""
     if places is not None:
         return x[places[0], :, places[1]]
-    return x.squeeze(2) if x.shape[2] == 1 else x.transpose(1, 2).flatten(0, 1)
+    return x.transpose(1, 2).flatten(0, 1)
 
 
 class Rows:
@@ -129,6 +129,19 @@ class Rows:
         if plan.counts is None or any(plan.counts):
             k, v = _packed(k, plan.places), None if v is None else _packed(v, plan.places)
             self.store.client.step(self.contexts, None, k, v, appended=plan.counts)
+
+    def check(self, plan: Plan) -> None:
+        if [context.length for context in self.contexts] != plan.held:
+            raise refusal("a step after one that failed for some of the rows")
+
+    def decode(self, plan: Plan, q: Tensor, k: Tensor, v: Tensor, scores: StepOptions) -> Tensor:
+        """`attend` for the common case, in which each microsecond counts once for every layer."""
+        self.check(plan)
+        qkv = q.squeeze(2), k.squeeze(2), v.squeeze(2)
+        out: Tensor = self.store.client.step(
+            self.contexts, *qkv, **plan.steps[0].options, **scores
+        )[0]
+        return out.unsqueeze(1)
 
     def attend(
         self, plan: Plan, q: Tensor, k: Tensor | None, v: Tensor | None, scores: StepOptions

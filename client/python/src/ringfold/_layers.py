@@ -178,8 +178,9 @@ def _attend_to_contexts(
     scaling: float | None,
     given: dict[str, Any],
 ) -> Tensor:
-    shape = qkv[0].shape
-    starts = _starts(mask, (*shape[:3], qkv[1].shape[2]), given)
+    batch, heads, queries, dim = qkv[0].shape
+    shape = batch, heads, queries, qkv[1].shape[2]
+    starts = _starts(mask, shape, given)
     if starts is not None and starts.any():
         raise _cache_plans.refusal("packed sequences")
     rules: AttentionOptions = {}
@@ -189,12 +190,12 @@ def _attend_to_contexts(
     else:
         rules = _module_rules(module, given)
     # Each option costs a step some microseconds, so those that have their default are left out.
-    scores: StepOptions = {} if scaling in (None, shape[3] ** -0.5) else {"scale": scaling}
+    scores: StepOptions = {} if scaling in (None, dim**-0.5) else {"scale": scaling}
     if (softcap := given.get("softcap")) is not None:
         scores["softcap"] = softcap
     if (sinks := given.get("s_aux")) is not None:
         scores["sinks"] = sinks.clone()  # FSDP cannot free a parameter that NumPy has viewed.
-    return _cache_attention.attend(qkv, mask, rules, given.get("position_bias"), scores)
+    return _cache_attention.attend(qkv, shape, mask, rules, given.get("position_bias"), scores)
 
 
 def forward(

@@ -49,7 +49,7 @@ class LazyMask:
         self.built: Tensor | None = None
         self.q_offset, self.kv_offset = arguments["q_offset"], arguments["kv_offset"]
         self.padding: Tensor | None = arguments["attention_mask"]
-        self.plans: dict[tuple[int, ...], Any] = {}  # A ContextCache's, for its layers to share.
+        self.plans: dict[object, Any] = {}  # A ContextCache's, for its layers to share.
         self._arguments = arguments
 
     @property
