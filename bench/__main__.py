@@ -9,6 +9,7 @@ from pathlib import Path
 
 from bench.contexts import decode, long_context, pages
 from bench.engine import engine, ranks
+from bench.generation import float8, generation
 from bench.paths import paths
 from bench.planner import auto, memory, planning, simulated, window
 from bench.python_client import python
@@ -20,7 +21,7 @@ from bench.training import backward
 
 BENCHMARKS: list[Callable[[Path], None]] = [
     *(pytorch, kernel, scaling, latency, lengths, backward, decode, long_context, paths, python),
-    *(engine, ranks, sharded_memory, pages),
+    *(engine, ranks, sharded_memory, pages, generation, float8),
     *(sharing, window, auto, planning, memory, recovery, simulated),
 ]
 
