@@ -18,7 +18,7 @@ HEADS, KV_HEADS, DIM, MIB = 32, 8, 128, 2**20
 SPEC = {"kv_heads": KV_HEADS, "head_dim": DIM, "dtype": "bfloat16"}
 
 
-def _decode_row(client: Any, tokens: int) -> list[object]:
+def _decode_row(client: Any, name: str, tokens: int) -> list[object]:
     import torch
 
     turns, run = 41, 5
@@ -60,21 +60,33 @@ def _decode_row(client: Any, tokens: int) -> list[object]:
     want.check(array(results["theirs"]).reshape(out.shape), want.lse, weights_are_rounded=True)
     times = [f"{1e3 * median(x):.2f} ms" for x in (service, in_process)]
     ratios = median_ratio(in_process, service), median_ratio(alternating[1], alternating[0])
-    return [tokens, *times, *(f"{x:.2f}" for x in ratios)]
+    return [name, tokens, *times, *(f"{x:.2f}" for x in ratios)]
 
 
 def decode(folder: Path) -> None:
-    """One `extend` by one token from Python, 32:8 heads of 128, bfloat16, on 2 workers of 1 thread,
-    against in-process SDPA on 2 threads with each group's query heads folded into rows. The
-    shortest context shows what a call costs. Target: 2 times as fast at 64K tokens."""
+    """One `extend` by one token from Python, 32:8 heads of 128, bfloat16, on 2 workers of 1 thread
+    or an engine of 2, against in-process SDPA on 2 threads with each group's query heads folded into rows. The
+    shortest context shows what a call costs. Targets for the service: 1.2 times as fast at 4K
+    tokens, and 2.3 at 64K."""
     import ringfold
     import torch
 
     torch.set_num_threads(2)
-    with serve(2, "--threads=1", "--backend=cpu") as server, ringfold.Client(server.address) as to:
-        header = ["resident tokens", "Ringfold", f"PyTorch {torch.__version__}", "times as fast"]
+    with (
+        serve(2, "--threads=1", "--backend=cpu") as server,
+        ringfold.Client(server.address) as to,
+        ringfold.Engine(2) as engine,
+    ):
+        header = [
+            "through",
+            "resident tokens",
+            "Ringfold",
+            f"PyTorch {torch.__version__}",
+            "times as fast",
+        ]
         header.append("alternating step by step")
-        table(header, (_decode_row(to, tokens) for tokens in (16, 4096, 65536)))
+        ways = (to, "the service"), (engine, "an engine")
+        table(header, (_decode_row(*way, tokens) for way in ways for tokens in (16, 4096, 65536)))
 
 
 def _growing(client: Any, pids: list[int]) -> Iterator[list[object]]:

@@ -202,6 +202,12 @@ absl::StatusOr<std::unique_ptr<Plan>> Engine::MakeMergePlan(std::span<const Tens
                       std::move(chosen.schedules[0]), *device_.backend, /*transport=*/nullptr);
 }
 
+absl::StatusOr<CachePlan> Engine::MakeCachePlan(const CacheOptions& options,
+                                                const CacheBindings& tensors) {
+  ASSIGN_OR_RETURN(const CheckedStep checked, CheckCacheStep(options, tensors, rank_, world_));
+  return CachePlan(checked, *device_.backend, device_.transport.get());
+}
+
 void Engine::Abort() {
   if (device_.transport) device_.transport->Abort();
 }

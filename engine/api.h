@@ -23,6 +23,7 @@
 
 #include "absl/status/statusor.h"
 #include "engine/problem/request.h"
+#include "engine/runtime/cache_plan.h"
 #include "engine/runtime/plan.h"
 #include "engine/strategy/cost_model.h"
 #include "engine/strategy/hardware.h"
@@ -96,6 +97,10 @@ class Engine {
                                                       const MergeOptions& options,
                                                       std::string_view boundaries,
                                                       Choice* choice = nullptr);
+
+  // Plans a step on the caller's paged cache, for these very tensors.
+  absl::StatusOr<CachePlan> MakeCachePlan(const CacheOptions& options,
+                                          const CacheBindings& tensors);
 
   // The engine's own. Its Finish waits for what was run on it.
   Stream& stream() { return device_.backend->stream(kComputeLane); }

@@ -52,7 +52,8 @@ TEST(ExecutorTest, StepsOfContextsAreRightWhateverTravels) {
   for (const int world : {1, 2, 3, 5}) {
     LocalGroup group(MakeLocalTransports(world), OneThread);
     for (int seed = 1000 * world; seed < 1000 * world + 40; ++seed) {
-      const Case c = reference::RandomStepCase(seed);
+      Case c = reference::RandomStepCase(seed);
+      if (seed % 7 < 2) reference::AddTreeMask(c, seed % 50, seed);
       const Oracle oracle(c);
       for (const Strategy strategy : {Strategy{Strategy::kPassQueries}, {Strategy::kPassKeys}}) {
         ASSERT_EQ(oracle.Judge(group.Step(c, strategy, seed % 50, 1 + seed % 23, 1 + seed % 3)), "")

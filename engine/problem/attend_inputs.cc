@@ -159,7 +159,9 @@ std::optional<InputRole> RoleNamed(std::string_view name) {
   return std::nullopt;
 }
 
-bool IsDescriptor(std::string_view name) { return RoleNamed(name) >= kCuSeqlensQ; }
+bool IsDescriptor(std::string_view name) {
+  return RoleNamed(name) >= kCuSeqlensQ || name == kTreeMask;
+}
 
 absl::StatusOr<AttendInputs> CheckInputs(std::span<const TensorInfo> tensors,
                                          const Format& format) {

@@ -19,34 +19,6 @@ constexpr int64_t kMaxDiagonal = int64_t{1} << 48;
 
 bool IsFiniteFloat(double value) { return std::abs(value) <= std::numeric_limits<float>::max(); }
 
-absl::Status CheckOptions(const AttendOptions& options) {
-  if (options.scale && !IsFiniteFloat(*options.scale)) {
-    return Invalid("scale is ", *options.scale, "; expected a finite float32");
-  }
-  if (!IsFiniteFloat(options.softcap) || options.softcap < 0) {
-    return Invalid("softcap is ", options.softcap,
-                   "; expected a finite float32 above 0, or 0 for none");
-  }
-  if (!(options.dropout >= 0 && options.dropout < 1))
-    return Invalid("dropout is ", options.dropout, "; expected a probability from 0 to below 1");
-  if (options.window_left < -1 || options.window_right < -1) {
-    return Invalid("window is ", options.window_left, ",", options.window_right,
-                   "; expected each side to be 0 or more, or -1 for unbounded");
-  }
-  if (options.diagonal_offset < -kMaxDiagonal || options.diagonal_offset > kMaxDiagonal) {
-    return Invalid("diagonal is ", options.diagonal_offset, "; expected at most ", kMaxDiagonal,
-                   " either way");
-  }
-  return absl::OkStatus();
-}
-
-Window WindowOf(const AttendOptions& options) {
-  const auto side = [](int64_t given) {
-    return given < 0 ? Window::kUnbounded : std::min(given, Window::kUnbounded);
-  };
-  return {side(options.window_left), options.causal ? 0 : side(options.window_right)};
-}
-
 // A descriptor is held as it came and in one piece. A row and a sequence are in several lists.
 int64_t SequenceBytes(const AttendInputs& in, int64_t sequences) {
   int64_t bytes = 64 * in.rows + 128 * sequences;
@@ -81,12 +53,9 @@ class ProblemBuilder {
     problem_.kv_heads = in_.k.heads;
     problem_.head_dim = in_.q.dim;
     problem_.value_dim = in_.v.dim;
-    problem_.window = WindowOf(options_);
-    problem_.scale = static_cast<float>(options_.scale.value_or(1 / std::sqrt(in_.q.dim)));
-    if (options_.softcap > 0) {
-      problem_.softcap =
-          std::max(static_cast<float>(options_.softcap), std::numeric_limits<float>::min());
-    }
+    problem_.window = options_.KernelWindow();
+    problem_.scale = options_.KernelScale(in_.q.dim);
+    problem_.softcap = options_.KernelSoftcap();
     problem_.dropout = {options_.seed, static_cast<uint32_t>(std::ldexp(options_.dropout, 32)),
                         static_cast<float>(1 / (1 - options_.dropout))};
     ASSIGN_OR_RETURN(problem_.alibi_slopes, ReadFloats(kAlibiSlopes));
@@ -270,9 +239,44 @@ class ProblemBuilder {
 
 }  // namespace
 
+absl::Status AttendOptions::Check() const {
+  if (scale && !IsFiniteFloat(*scale)) {
+    return Invalid("scale is ", *scale, "; expected a finite float32");
+  }
+  if (!IsFiniteFloat(softcap) || softcap < 0) {
+    return Invalid("softcap is ", softcap, "; expected a finite float32 above 0, or 0 for none");
+  }
+  if (!(dropout >= 0 && dropout < 1))
+    return Invalid("dropout is ", dropout, "; expected a probability from 0 to below 1");
+  if (window_left < -1 || window_right < -1) {
+    return Invalid("window is ", window_left, ",", window_right,
+                   "; expected each side to be 0 or more, or -1 for unbounded");
+  }
+  if (diagonal_offset < -kMaxDiagonal || diagonal_offset > kMaxDiagonal) {
+    return Invalid("diagonal is ", diagonal_offset, "; expected at most ", kMaxDiagonal,
+                   " either way");
+  }
+  return absl::OkStatus();
+}
+
+Window AttendOptions::KernelWindow() const {
+  const auto side = [](int64_t given) {
+    return given < 0 ? Window::kUnbounded : std::min(given, Window::kUnbounded);
+  };
+  return {side(window_left), causal ? 0 : side(window_right)};
+}
+
+float AttendOptions::KernelScale(int64_t head_dim) const {
+  return static_cast<float>(scale.value_or(1 / std::sqrt(head_dim)));
+}
+
+float AttendOptions::KernelSoftcap() const {
+  return softcap > 0 ? std::max(static_cast<float>(softcap), std::numeric_limits<float>::min()) : 0;
+}
+
 absl::StatusOr<CheckedRequest> CheckAttend(std::span<const TensorInfo> tensors,
                                            const AttendOptions& options) {
-  RETURN_IF_ERROR(CheckOptions(options));
+  RETURN_IF_ERROR(options.Check());
   ASSIGN_OR_RETURN(AttendInputs in, CheckInputs(tensors, options.format));
   RETURN_IF_ERROR(CheckFormat(options.format, in.q.packed));
 

@@ -28,9 +28,10 @@ Features Features::Of(const Problem& p) {
         {kSoftcap, p.softcap > 0},
         {kLargeSoftcap, p.softcap > 64},
         {kAlibi, !p.alibi_slopes.empty()},
-        {kMaskTensor, !p.key_mask.empty() || p.dense_mask.has_value()},
+        {kMaskTensor, !p.key_mask.empty() || p.dense_mask.has_value() || !p.tree_mask.empty()},
         {kDropout, p.dropout.is_on()},
         {kPages, !p.pages.empty()},
+        {kFloat8Pages, p.is_float8},
         {kNonPositiveScale, p.scale <= 0},
         {kGivenFloat32Out, p.is_backward() && p.out_dtype != p.dtype}}) {
     if (applies) features = features | Features{feature};

@@ -39,6 +39,7 @@ enum class Feature : uint8_t {
   kPages,
   kNonPositiveScale,
   kGivenFloat32Out,  // Backward, with an out that is wider than q.
+  kFloat8Pages,
 };
 inline constexpr auto kFeatureNames = std::to_array<std::string_view>({"float32",
                                                                        "float16",
@@ -59,7 +60,8 @@ inline constexpr auto kFeatureNames = std::to_array<std::string_view>({"float32"
                                                                        "dropout",
                                                                        "pages",
                                                                        "non_positive_scale",
-                                                                       "given_float32_out"});
+                                                                       "given_float32_out",
+                                                                       "float8_pages"});
 
 class Features {
  public:

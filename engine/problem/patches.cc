@@ -23,6 +23,8 @@ std::vector<WaveBlock> CutIntoPatches(const Problem& problem, std::span<const Bl
       for (int64_t key = seen.begin; key < seen.end; key = patch.keys.end, ++patch.wave) {
         patch.keys = {key, std::min(seen.end, key + most_keys)};
         if (paged) patch.keys = Intersect(patch.keys, problem.pages[problem.PageOf(key)].keys);
+        if (!problem.tree_mask.empty() && key < problem.FirstAppended(*block.sequence))
+          patch.keys.end = std::min(patch.keys.end, problem.FirstAppended(*block.sequence));
         patches.push_back(patch);
       }
       next_wave = std::max(next_wave, patch.wave);

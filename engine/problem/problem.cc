@@ -45,6 +45,16 @@ QueryRow Problem::query_row() const {
   return row;
 }
 
+KvFormat ContextShape::format() const {
+  const auto small = [](int64_t value) { return static_cast<int32_t>(value); };
+  return {small(SizeOf(dtype)), small(kv_heads), small(head_dim),
+          small(value_dim),     is_latent,       is_float8};
+}
+
+KvFormat Problem::kv_format() const {
+  return ContextShape{dtype, kv_heads, head_dim, value_dim, is_latent, is_float8}.format();
+}
+
 int64_t Problem::PageOf(int64_t key) const {
   return std::ranges::upper_bound(pages, key, {}, [](const Page& p) { return p.keys.end; }) -
          pages.begin();

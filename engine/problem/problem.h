@@ -15,6 +15,7 @@
 #include "engine/base/tensor.h"
 #include "engine/problem/bias.h"
 #include "engine/problem/dropout.h"
+#include "engine/problem/kv_format.h"
 
 namespace ringfold {
 
@@ -82,14 +83,25 @@ struct QueryRow {
   int64_t bytes = 0;
 };
 
-// Some keys and values of a context, which stay on one rank from one request to the next, as dense
-// [tokens, KV heads, key and value].
+// Some keys and values of a context, which stay on one rank from one request to the next, in the
+// problem's kv_format().
 struct Page {
   // About what one takes of a step's bookkeeping: it is in a message, in tables and among tiles.
   static constexpr int64_t kBookkeepingBytes = 256;
 
   Range keys;
   int rank = 0;
+};
+
+// What every token of a context has.
+struct ContextShape {
+  DType dtype = DType::kFloat32;
+  int64_t kv_heads = 0, head_dim = 0, value_dim = 0;
+  bool is_latent = false, is_float8 = false;
+
+  KvFormat format() const;
+  int64_t token_bytes() const { return format().token_bytes(); }
+  bool operator==(const ContextShape&) const = default;
 };
 
 struct Problem {
@@ -120,6 +132,11 @@ struct Problem {
   // inputs k and v are yet to be written there.
   std::vector<Page> pages;
   bool is_latent = false;  // Then a value is the beginning of its key, and the input v is empty.
+  bool is_float8 = false;  // Of the pages. Every other buffer has keys and values in `dtype`.
+  // [queries, tree_width]: whether a query sees each of the keys that the step appends to its
+  // context. Empty if it sees them all.
+  std::vector<uint8_t> tree_mask;
+  int64_t tree_width = 0;
 
   std::vector<WireTensor> inputs;
   std::vector<WireTensor> outputs;
@@ -144,6 +161,11 @@ struct Problem {
   int64_t value_column() const { return is_latent ? 0 : head_dim * SizeOf(dtype); }
   int64_t key_value_bytes() const {
     return (head_dim + (is_latent ? 0 : value_dim)) * SizeOf(dtype);
+  }
+  KvFormat kv_format() const;
+  // In a step: the first key that is appended to a sequence, or that would be.
+  int64_t FirstAppended(const Sequence& sequence) const {
+    return inputs[kKeyInput].segments[sequence.row].begin;
   }
   // The index of the page that holds a key.
   int64_t PageOf(int64_t key) const;

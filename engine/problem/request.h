@@ -23,6 +23,8 @@ inline constexpr int64_t kMaxSequences = int64_t{1} << 22;
 inline constexpr int64_t kMaxDocuments = int64_t{1} << 25;
 inline constexpr int64_t kMaxDescriptorBytes = int64_t{1} << 30;
 inline constexpr int64_t kMaxPartials = 1 << 16;
+inline constexpr int64_t kMaxTreeWidth = 1024;
+inline constexpr std::string_view kTreeMask = "tree_mask";
 
 enum class LseLayout : uint8_t { kBhs, kBsh, kPadded };
 enum class Diagonal : uint8_t { kBottomRight, kTopLeft, kValidEnd, kGiven };
@@ -47,6 +49,12 @@ struct AttendOptions {
   uint64_t seed = 0;
   // A worker's. A request whose bookkeeping alone exceeds it is refused before that is built.
   std::optional<int64_t> memory_limit;
+
+  absl::Status Check() const;
+  // As kernels take them, if they are valid.
+  Window KernelWindow() const;
+  float KernelScale(int64_t head_dim) const;
+  float KernelSoftcap() const;
 };
 
 struct MergeOptions {
@@ -55,17 +63,10 @@ struct MergeOptions {
   std::optional<int64_t> rows;       // By default, as far as the partial results reach.
 };
 
-// What every token of a context has.
-struct ContextShape {
-  DType dtype = DType::kFloat32;
-  int64_t kv_heads = 0, head_dim = 0, value_dim = 0;
-  bool is_latent = false;  // Whether a value is the beginning of its key.
-
-  int64_t token_bytes() const {
-    return kv_heads * (head_dim + (is_latent ? 0 : value_dim)) * SizeOf(dtype);
-  }
-  bool operator==(const ContextShape&) const = default;
-};
+absl::Status CheckShape(const ContextShape& shape);
+// Checks a new context, and gives its `page_tokens`, or for 0 their default.
+absl::StatusOr<int64_t> PageTokensOf(const ContextShape& shape, int64_t page_tokens,
+                                     std::optional<int64_t> keep_tokens);
 
 // One context's part in a step.
 struct ContextPart {
@@ -106,6 +107,8 @@ absl::StatusOr<CheckedRequest> CheckBackward(std::span<const TensorInfo> tensors
 // Packed "q", "k" and "v" with the parts' tokens in turn, each left out if it would be empty.
 absl::StatusOr<CheckedRequest> CheckStep(std::span<const TensorInfo> tensors,
                                          const StepOptions& options);
+// The tree_mask of a step with so many queries, which appends at most `appended` to any context.
+absl::Status CheckTreeMask(const TensorInfo& tensor, int64_t queries, int64_t appended);
 // Partial result i is the tensors "out.i" and "lse.i".
 absl::StatusOr<CheckedRequest> CheckMerge(std::span<const TensorInfo> tensors,
                                           const MergeOptions& options);

@@ -232,7 +232,8 @@ std::array<Case, 2> AsSteps(const Case& c, int64_t appended, int64_t page_tokens
   const Array &k = c.tensors.at("k"), &v = c.tensors.at("v");
   const Array &query_cuts = c.tensors.at("cu_seqlens_q"), &key_cuts = c.tensors.at("cu_seqlens_k");
   const StepOptions common{
-      c.options, {k.info.dtype, k.info.shape[1], k.info.shape[2], v.info.shape[2], c.is_latent}};
+      c.options,
+      {k.info.dtype, k.info.shape[1], k.info.shape[2], v.info.shape[2], c.is_latent, c.is_float8}};
   Case fill{{{"k", k}, {"v", v}}, {}, common}, step{c.tensors, c.options, common};
   for (const char* name : {"cu_seqlens_q", "cu_seqlens_k"}) step.tensors.erase(name);
   std::vector<int64_t> late;
@@ -260,6 +261,37 @@ std::array<Case, 2> AsSteps(const Case& c, int64_t appended, int64_t page_tokens
   return {fill, step};
 }
 
+Array RoundedToFloat8(Array array) {
+  const int64_t dim = array.info.shape.back();
+  const double most = array.info.dtype == DType::kFloat16 ? 0x1.ep15 : 0x1.cp127;
+  for (int64_t first = 0; first < array.info.elements(); first += dim) {
+    double largest = 0x1p-127;
+    bool is_finite = true;
+    for (int64_t i = first; i < first + dim; ++i) {
+      largest = std::max(largest, std::abs(array[i]));
+      is_finite = is_finite && std::isfinite(array[i]);
+    }
+    for (int64_t i = first; i < first + dim; ++i) {
+      // Three bits follow the leading one, and the least normal code is 2^-13 of the largest's.
+      const double step =
+          is_finite ? std::ldexp(1, std::max(std::ilogb(array[i]), std::ilogb(largest) - 13) - 3)
+                    : NAN;
+      array.Set(i, std::clamp(std::nearbyint(array[i] / step) * step, -most, most));
+    }
+  }
+  return array;
+}
+
+void AddTreeMask(Case& c, int64_t appended, uint64_t seed) {
+  const Array& cuts = c.tensors.at("cu_seqlens_k");
+  int64_t width = 0;
+  for (int64_t n = 1; n < cuts.info.shape[0]; ++n)
+    width = std::max(width, std::min(appended, static_cast<int64_t>(cuts[n] - cuts[n - 1])));
+  std::mt19937_64 random(seed);
+  c.Add({"tree_mask", DType::kBool, {c.tensors.at("q").info.shape[0], width}},
+        [&](int64_t) { return random() % 2; });
+}
+
 Case RandomStepCase(uint64_t seed, const Limits& limits) {
   std::mt19937_64 random(seed);
   const auto below = [&](size_t count) { return static_cast<int64_t>(random() % count); };
@@ -281,6 +313,7 @@ Case RandomStepCase(uint64_t seed, const Limits& limits) {
   const Array& k = c.tensors.at("k");
   const TensorInfo v = c.tensors.at("v").info;
   c.is_latent = seed % 2 == 1 && v.shape[2] <= k.info.shape[2];
+  c.is_float8 = seed % 3 == 1;
   if (c.is_latent)
     c.Add(v, [&](int64_t i) { return k[i / v.shape[2] * k.info.shape[2] + i % v.shape[2]]; });
   AddBoundaries(c, "cu_seqlens_q", queries);

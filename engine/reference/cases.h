@@ -29,6 +29,7 @@ struct Case {
   AttendOptions options;
   std::optional<StepOptions> step;  // Makes it a step of contexts.
   bool is_latent = false;           // Whether v is the beginning of k, and AsSteps leaves it out.
+  bool is_float8 = false;           // Whether AsSteps stores k and v in 8 bits.
 
   const Array* Find(const std::string& name) const;
   // Without `element`, the tensor has no data, which is enough for planning with q, k and v.
@@ -74,7 +75,14 @@ ContextPart DealtInTurn(ContextPart part, int world, int64_t first_rank = 0);
 // keys and attends.
 std::array<Case, 2> AsSteps(const Case& c, int64_t appended, int64_t page_tokens, int world);
 
-// A packed case with the options that steps take, and for most seeds only a few queries.
+// A random one, for AsSteps with the same `appended`.
+void AddTreeMask(Case& c, int64_t appended, uint64_t seed);
+
+// What a context in 8 bits keeps of k or v, worked out in float64 from the format's definition.
+Array RoundedToFloat8(Array array);
+
+// A packed case with the options and formats that steps take, and for most seeds only a few
+// queries.
 Case RandomStepCase(uint64_t seed, const Limits& limits = {});
 
 }  // namespace ringfold::reference

@@ -43,7 +43,7 @@ absl::StatusOr<std::shared_ptr<Execution>> Load(const Case& c,
 
 absl::StatusOr<PageMemory> NewPages(const Problem& problem, int rank, Backend& backend) {
   PageMemory pages(problem.pages.size());
-  const int64_t token_bytes = problem.kv_heads * problem.key_value_bytes();
+  const int64_t token_bytes = problem.kv_format().token_bytes();
   for (size_t i = 0; i < pages.size(); ++i) {
     if (problem.pages[i].rank != rank) continue;
     ASSIGN_OR_RETURN(pages[i], backend.NewPage(problem.pages[i].keys.size() * token_bytes, {}));

@@ -25,6 +25,17 @@ std::vector<double> Numbers(const Array& array) {
   return numbers;
 }
 
+std::vector<double> StoredNumbers(const Case& c, const std::string& name) {
+  if (!c.is_float8) return Numbers(c.tensors.at(name));
+  if (name == "k" || !c.is_latent) return Numbers(RoundedToFloat8(c.tensors.at(name)));
+  const std::vector<double> k = StoredNumbers(c, "k");
+  const int64_t dim = c.tensors.at("k").info.shape.back(),
+                value_dim = c.tensors.at("v").info.shape.back();
+  std::vector<double> v(c.tensors.at("v").info.elements());
+  for (int64_t i = 0; i < std::ssize(v); ++i) v[i] = k[i / value_dim * dim + i % value_dim];
+  return v;
+}
+
 // The rules of one of the request's sequences.
 class Rules {
  public:
@@ -35,7 +46,8 @@ class Rules {
         keys_(Span("k", c.Find("cu_seqlens_k") != nullptr ? "cu_seqlens_k" : "cu_seqlens_q")),
         key_mask_(c.Find("key_mask")),
         dense_(c.Find("attn_mask")),
-        slopes_(c.Find("alibi_slopes")) {
+        slopes_(c.Find("alibi_slopes")),
+        tree_(c.Find("tree_mask")) {
     const Array* valid = c.Find("kv_valid_length");
     valid_ = valid != nullptr ? static_cast<int64_t>((*valid)[index]) : keys_.size();
     const std::array offsets = {keys_.size() - queries_.size(), int64_t{0},
@@ -74,6 +86,11 @@ class Rules {
         (key_mask_ != nullptr && (*key_mask_)[keys_.begin + j] == 0)) {
       return std::nullopt;
     }
+    if (tree_ != nullptr) {
+      const int64_t width = tree_->info.shape[1],
+                    column = j - std::max<int64_t>(keys_.size() - width, 0);
+      if (column >= 0 && (*tree_)[(queries_.begin + i) * width + column] == 0) return std::nullopt;
+    }
     Biases bias;
     if (slopes_ != nullptr) {
       bias.alibi -=
@@ -102,7 +119,7 @@ class Rules {
   const Case& c_;
   int64_t index_;
   Range queries_, keys_;
-  const Array *key_mask_, *dense_, *slopes_;
+  const Array *key_mask_, *dense_, *slopes_, *tree_;
   int64_t valid_ = 0, offset_ = 0;
   std::vector<int64_t> documents_;
 };
@@ -113,8 +130,8 @@ Oracle::Oracle(const Case& c, int64_t every)
     : dtype_(c.tensors.at("q").info.dtype),
       is_sample_(every > 1),
       is_backward_(c.Find("dout") != nullptr) {
-  const std::vector<double> q = Numbers(c.tensors.at("q")), k = Numbers(c.tensors.at("k")),
-                            v = Numbers(c.tensors.at("v"));
+  const std::vector<double> q = Numbers(c.tensors.at("q")), k = StoredNumbers(c, "k"),
+                            v = StoredNumbers(c, "v");
   const std::vector<int64_t>&q_shape = c.tensors.at("q").info.shape,
         &v_shape = c.tensors.at("v").info.shape;
   const int64_t length = q_shape.end()[-3], heads = q_shape.end()[-2], dim = q_shape.back();

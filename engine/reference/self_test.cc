@@ -71,7 +71,7 @@ absl::StatusOr<Outputs> RunStep(Device device, const Case& c, int64_t appended) 
 
 // With enough keys to be split.
 absl::Status CheckStep(Device device, DType dtype, int64_t dim, int64_t queries,
-                       bool weights_are_rounded) {
+                       bool weights_are_rounded, bool is_float8 = false) {
   constexpr int64_t kKeys = 300;
   Case c = MakeCase({.batch = 0,
                      .queries = queries,
@@ -81,6 +81,7 @@ absl::Status CheckStep(Device device, DType dtype, int64_t dim, int64_t queries,
                      .head_dim = dim,
                      .dtype = dtype},
                     {.causal = true});
+  c.is_float8 = is_float8;
   AddBoundaries(c, "cu_seqlens_q", {queries});
   AddBoundaries(c, "cu_seqlens_k", {kKeys});
   ASSIGN_OR_RETURN(const Outputs outputs, RunStep(device, c, /*appended=*/queries));
@@ -182,6 +183,8 @@ absl::Status CheckKernels(Backend& backend, bool weights_are_rounded) {
       RETURN_IF_ERROR(CheckStep(device, dtype, dim, /*queries=*/1, weights_are_rounded));
     }
     RETURN_IF_ERROR(CheckStep(device, dtype, /*dim=*/328, /*queries=*/1, weights_are_rounded));
+    RETURN_IF_ERROR(CheckStep(device, dtype, /*dim=*/32, /*queries=*/1, weights_are_rounded,
+                              /*is_float8=*/true));
     // More rows than a decode kernel has, and too many queries to split the keys.
     for (const int64_t queries : {5, 17})
       RETURN_IF_ERROR(CheckStep(device, dtype, /*dim=*/32, queries, weights_are_rounded));

@@ -10,6 +10,7 @@
 #include <string_view>
 
 #include "absl/status/statusor.h"
+#include "engine/problem/cache_step.h"
 #include "engine/runtime/stream.h"
 #include "engine/schedule/addresses.h"
 #include "engine/schedule/wire_cursor.h"
@@ -30,6 +31,25 @@ class Launcher {
   virtual void Launch(const Operation& operation, Portion portion, Stream& stream) = 0;
   // What it holds on the device.
   virtual int64_t bytes() const { return 0; }
+};
+
+// A device's kernels for steps on a paged cache. They only queue work.
+class CacheKernels {
+ public:
+  struct Needs {
+    int64_t scratch_bytes = 0;  // A multiple of 16.
+    int64_t partials = 1;       // Among which Attend divides the keys.
+  };
+
+  virtual ~CacheKernels() = default;
+
+  virtual Needs NeedsOf(const CacheStep& step) const = 0;
+  // Appends, and attends to this rank's pages. The number of portions changes no bit.
+  virtual void Attend(const CacheStep& step, uint64_t scratch, const Partials& partials,
+                      Portion portion, Stream& stream) = 0;
+  // Merges them in order. It may spoil them.
+  virtual void Merge(const CacheStep& step, const Partials& partials, const StepResult& result,
+                     Stream& stream) = 0;
 };
 
 // An allocation of another process's, mapped for as long as `data` is held.
@@ -56,6 +76,8 @@ class Backend {
   virtual absl::StatusOr<std::unique_ptr<Launcher>> Compile(const Problem& problem,
                                                             const Schedule& schedule,
                                                             PageMemory pages) = 0;
+
+  virtual CacheKernels& cache_kernels() = 0;
 
   // Whoever frees either of these must know that no step uses it.
   virtual absl::StatusOr<std::shared_ptr<std::byte>> NewWorkspace(int64_t bytes) = 0;

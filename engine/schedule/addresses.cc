@@ -17,6 +17,7 @@ const RowView* Addresses::ViewOf(BufferId id, int64_t column) const {
 Strided Addresses::StridesOf(BufferId id, int64_t column) const {
   if (const RowView* view = ViewOf(id, column))
     return {nullptr, view->token_stride, view->head_stride};
+  if (buffer(id).resident) return {nullptr, format_.token_bytes(), format_.head_bytes()};
   return {nullptr, buffer(id).token_bytes(), buffer(id).row_bytes};
 }
 
@@ -29,12 +30,19 @@ Strided Addresses::At(BufferId id, int64_t token, int64_t head, int64_t column) 
     rows.data = rows.At(offset % view->batch_tokens, head);
   } else if (held.resident) {
     const int64_t page = problem_.PageOf(token);
-    rows.data = pages_[page].get() + column;
+    rows.data = pages_[page].get() + (column == 0 ? 0 : format_.value_column());
     rows.data = rows.At(token - problem_.pages[page].keys.begin, head);
   } else {
     rows.data = bases_.workspace + held.RowOf(token, head) + column;
   }
   return rows;
+}
+
+Strided Addresses::ScalesAt(BufferId id, int64_t token, int64_t head, int64_t column) const {
+  if (!format_.is_float8 || !buffer(id).resident) return {};
+  return {
+      At(id, token, head, column).data + format_.ToScale(static_cast<int32_t>(head), column != 0),
+      format_.token_bytes(), 2};
 }
 
 std::byte* Addresses::Start(BufferId id, int64_t offset) const {
@@ -62,7 +70,11 @@ void Addresses::ForEachCopy(Copy::Move move, const IndexSet& tokens,
       }
     }
   };
-  if (!buffer(move.from).bound && !buffer(move.to).bound) return copy(0, nullptr);
+  if (!buffer(move.from).bound && !buffer(move.to).bound) {
+    copy(0, nullptr);
+    if (is_paged && format_.is_float8 && !format_.is_latent) copy(problem_.value_column(), nullptr);
+    return;
+  }
   for (const Port& port : buffer(move.from).bound ? schedule_.inputs : schedule_.outputs) {
     if (port.view && (port.buffer == move.from || port.buffer == move.to))
       copy(port.column, &*port.view);
@@ -75,6 +87,13 @@ void Addresses::CopyColumn(Copy::Move move, Range tokens, int64_t column, const 
   if (heads.empty()) return;
   const Strided from = At(move.from, tokens.begin, heads.begin, column),
                 to = At(move.to, tokens.begin, heads.begin, column);
+  const bool encodes = buffer(move.to).resident;
+  const Strided scales = ScalesAt(encodes ? move.to : move.from, tokens.begin, heads.begin, column);
+  if (scales.data != nullptr) {
+    const int64_t size = column == 0 ? format_.head_dim : format_.value_dim;
+    return visit({from, to, tokens.size(), heads.size(), size * format_.element_bytes,
+                  format_.element_bytes, scales, encodes});
+  }
   const int64_t bytes = view != nullptr ? view->row_bytes : buffer(move.to).row_bytes;
   int64_t alignment = view != nullptr ? view->alignment : 0;
   for (const int64_t size : {bytes, column, from.head_stride, to.head_stride})

@@ -38,7 +38,10 @@ class Addresses {
  public:
   // `problem` and `schedule` must outlive it.
   Addresses(const Problem& problem, const Schedule& schedule, PageMemory pages)
-      : problem_(problem), schedule_(schedule), pages_(std::move(pages)) {}
+      : problem_(problem),
+        schedule_(schedule),
+        format_(problem.kv_format()),
+        pages_(std::move(pages)) {}
 
   void Rebase(const Bases& bases) { bases_ = bases; }
 
@@ -51,6 +54,8 @@ class Addresses {
   // Without the data.
   Strided StridesOf(BufferId id, int64_t column = 0) const;
   Strided At(BufferId id, int64_t token, int64_t head, int64_t column = 0) const;
+  // Those of At's rows. They have no data, except for pages in 8 bits.
+  Strided ScalesAt(BufferId id, int64_t token, int64_t head, int64_t column = 0) const;
   std::byte* Row(BufferId id, int64_t token, int64_t head) const {
     return At(id, token, head).data;
   }
@@ -61,6 +66,9 @@ class Addresses {
     Strided from, to;
     int64_t tokens, heads, bytes;
     int64_t alignment;  // Of the addresses, the strides and the bytes.
+    // If one side is pages in 8 bits: its scales. `bytes` are then those of the other side.
+    Strided scales;
+    bool encodes = false;
   };
   // Visits what a Copy does for some of the tokens that its two buffers have in common.
   void ForEachCopy(Copy::Move move, const IndexSet& tokens,
@@ -72,6 +80,7 @@ class Addresses {
 
   const Problem& problem_;
   const Schedule& schedule_;
+  const KvFormat format_;
   PageMemory pages_;
   Bases bases_;
 };

@@ -13,7 +13,9 @@
 #include "engine/base/util.h"
 #include "engine/runtime/host_stream.h"
 #include "kernels/cpu/attention.h"
+#include "kernels/cpu/cache.h"
 #include "kernels/cpu/copy.h"
+#include "kernels/cpu/float8.h"
 #include "kernels/cpu/gradients.h"
 #include "kernels/cpu/host_memory.h"
 #include "kernels/cpu/merge.h"
@@ -66,8 +68,9 @@ class CpuLauncher final : public Launcher {
       const Buffer &from = buffer(move.from), &to = buffer(move.to);
       const IndexSet tokens = Intersect(from.tokens, to.tokens);
       const int64_t token_bytes = Intersect(from.heads, to.heads).size() * to.row_bytes;
-      ForEachChunk(tokens.size(), token_bytes, [&](Range offsets) {
-        at_.ForEachCopy(move, tokens.Slice(offsets), [](const Addresses::Rows& rows) {
+      team_.ForEachChunk(tokens.size(), token_bytes, [&](Range offsets) {
+        at_.ForEachCopy(move, tokens.Slice(offsets), [&](const Addresses::Rows& rows) {
+          if (rows.scales.data != nullptr) return Convert(rows);
           for (int64_t head = 0; head < rows.heads; ++head) {
             CopyRows(rows.to.At(0, head), rows.to.token_stride, rows.from.At(0, head),
                      rows.from.token_stride, rows.tokens, rows.bytes);
@@ -75,6 +78,14 @@ class CpuLauncher final : public Launcher {
         });
       });
     }
+  }
+
+  void Convert(const Addresses::Rows& rows) const {
+    const auto [plain, codes] =
+        rows.encodes ? std::pair(rows.from, rows.to) : std::pair(rows.to, rows.from);
+    (rows.encodes ? EncodeRows
+                  : DecodeRows)({problem_.dtype, plain, codes, rows.scales, rows.tokens, rows.heads,
+                                 rows.bytes / SizeOf(problem_.dtype)});
   }
 
   void Run(const Attend& attend, Portion portion) {
@@ -86,7 +97,7 @@ class CpuLauncher final : public Launcher {
 
   void Run(const Merge& merge) {
     const Buffer& state = buffer(merge.state.out);
-    ForEachChunk(state.tokens.size(), state.token_bytes(), [&](Range offsets) {
+    team_.ForEachChunk(state.tokens.size(), state.token_bytes(), [&](Range offsets) {
       MergeRows(RowsOf(merge.state, offsets), PartialsOf(merge, state.tokens.Slice(offsets)));
     });
   }
@@ -97,7 +108,7 @@ class CpuLauncher final : public Launcher {
     FinishOptions options{problem_.out_dtype, problem_.lse_base2};
     if (!problem_.sinks.empty())
       options.sinks = std::span(problem_.sinks).subspan(out.heads.begin, out.heads.size());
-    ForEachChunk(out.tokens.size(), out.token_bytes(), [&](Range offsets) {
+    team_.ForEachChunk(out.tokens.size(), out.token_bytes(), [&](Range offsets) {
       FinishOptions own = options;
       if (const BufferId id = finish.state.biases; id != kNoBuffer) {
         own.biases = reinterpret_cast<RowBias*>(at_.Start(id, offsets.begin));
@@ -109,15 +120,8 @@ class CpuLauncher final : public Launcher {
 
   void Run(const Sum& sum) {
     const Buffer& to = buffer(sum.to);
-    ForEachChunk(to.tokens.size(), to.token_bytes(), [&](Range offsets) { AddUp(sum, offsets); });
-  }
-
-  // Spreads tokens over the threads, in chunks that fit in the L2 cache.
-  void ForEachChunk(int64_t tokens, int64_t token_bytes, absl::FunctionRef<void(Range)> visit) {
-    if (tokens * token_bytes == 0) return;
-    const int64_t chunk = CeilDiv(128 << 10, token_bytes);
-    team_.ForEach({0, CeilDiv(tokens, chunk)},
-                  [&](int64_t i) { visit({i * chunk, std::min(tokens, (i + 1) * chunk)}); });
+    team_.ForEachChunk(to.tokens.size(), to.token_bytes(),
+                       [&](Range offsets) { AddUp(sum, offsets); });
   }
 
   StateRows RowsOf(State state, Range offsets) {
@@ -129,8 +133,9 @@ class CpuLauncher final : public Launcher {
   void Survey(const Reset& reset) {
     const Buffer& biases = buffer(reset.state.biases);
     const bool is_full = problem_.dense_mask && problem_.dense_mask->is_full();
-    ForEachChunk(biases.tokens.size(), (is_full ? buffer(reset.mask) : biases).token_bytes(),
-                 [&](Range offsets) { SurveyBiases(at_, reset, biases.tokens.Slice(offsets)); });
+    team_.ForEachChunk(
+        biases.tokens.size(), (is_full ? buffer(reset.mask) : biases).token_bytes(),
+        [&](Range offsets) { SurveyBiases(at_, reset, biases.tokens.Slice(offsets)); });
   }
 
   std::vector<PartialRows> PartialsOf(const Merge& merge, const IndexSet& tokens) {
@@ -156,7 +161,7 @@ class CpuLauncher final : public Launcher {
   template <typename Visitor>
   void ForEachGradientToken(State state, Visitor visit) {
     const Buffer& rows = buffer(state.out);
-    ForEachChunk(rows.tokens.size(), rows.token_bytes(), [&](Range offsets) {
+    team_.ForEachChunk(rows.tokens.size(), rows.token_bytes(), [&](Range offsets) {
       const IndexSet tokens = rows.tokens.Slice(offsets);
       int64_t offset = offsets.begin;
       for (const Range run : tokens.runs()) {
@@ -246,6 +251,8 @@ class CpuBackend final : public Backend {
     return std::make_unique<CpuLauncher>(problem, schedule, std::move(pages), team_);
   }
 
+  CacheKernels& cache_kernels() override { return *cache_kernels_; }
+
   absl::Status Upload(std::span<const Piece> pieces, const std::byte* host,
                       std::span<std::byte> device) override {
     const Caches caches = std::ssize(device) > kMostCachedBytes ? Caches::kBypass : Caches::kFill;
@@ -280,6 +287,7 @@ class CpuBackend final : public Backend {
  private:
   HostMemory memory_;
   Team team_;
+  const std::unique_ptr<CacheKernels> cache_kernels_ = MakeCacheKernels(team_);
   std::array<HostStream, kLanes> streams_ = {HostStream("compute"), HostStream("exchange")};
 };
 

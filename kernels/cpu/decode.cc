@@ -8,6 +8,8 @@
 // bfloat16 is loaded two to a lane, and widened into a vector of the even elements and one of the
 // odd. That takes half the instructions of widening in order, and none that crosses lanes. Queries
 // and outputs are kept in the same order.
+//
+// Keys and values in 8 bits are multiplied as codes. Their factors go into the scores and weights.
 
 #include "kernels/cpu/decode.h"
 
@@ -103,7 +105,9 @@ class Decoder {
     const bool is_latent =
         shape_.value_rows.data == shape_.key_rows.data && shape_.value_dim <= shape_.head_dim;
     const int64_t key_bytes =
-        kv_heads_ * (shape_.head_dim + (is_latent ? 0 : shape_.value_dim)) * int64_t{sizeof(T)};
+        kHasScales ? shape_.key_rows.token_stride
+                   : kv_heads_ * (shape_.head_dim + (is_latent ? 0 : shape_.value_dim)) *
+                         int64_t{sizeof(T)};
     const bool is_dense =
         key_bytes == shape_.key_rows.token_stride &&
         (is_latent || shape_.value_rows.data == shape_.key_rows.data + shape_.head_dim * sizeof(T));
@@ -137,6 +141,7 @@ class Decoder {
   }
 
  private:
+  static constexpr bool kHasScales = std::is_same_v<T, Code>;
   // A *packed* vector has kPacking elements in each lane, and widens into as many vectors.
   static constexpr int kPacking = std::is_same_v<T, hwy::bfloat16_t> ? 2 : 1;
   static constexpr int64_t kPacked = kPacking * kLanes;
@@ -148,7 +153,8 @@ class Decoder {
   static constexpr int64_t kPrefetchOfProducts = kColumns * kPacked * 3 / 4;
   static constexpr int64_t kPrefetchOfRow = kLanes * 6;
 
-  static HWY_INLINE Vector LoadPacked(const T* from, int64_t count) {
+  template <typename Element>
+  static HWY_INLINE Vector LoadPacked(const Element* from, int64_t count) {
     return kPacking == 2 ? LoadPairs(from, count) : LoadFloats(from, count);
   }
 
@@ -179,10 +185,19 @@ class Decoder {
   }
 
   void Load(Rows& rows) const {
+    if constexpr (kHasScales) {
+      WithElement(shape_.dtype, [&]<typename Query>(Query*) HWY_ATTR { LoadQueries<Query>(rows); });
+    } else {
+      LoadQueries<T>(rows);
+    }
+  }
+
+  template <typename Query>
+  void LoadQueries(Rows& rows) const {
     for (int64_t r = 0; r < rows.count; ++r) {
       rows.top[r] = kMinusInfinity;
-      const T* query =
-          reinterpret_cast<const T*>(rows.tile->queries.At(rows.token, rows.first_head + r));
+      const auto* query =
+          reinterpret_cast<const Query*>(rows.tile->queries.At(rows.token, rows.first_head + r));
       ForEachVector<kPacking>(shape_.head_dim, [&](int64_t d, int64_t count) HWY_ATTR {
         for (int part = 0; part < kOperands; ++part)
           hn::Store(Operand(LoadPacked(query + d, count), part), kFloats,
@@ -196,6 +211,11 @@ class Decoder {
   }
   const T* ValueAt(const Rows& rows, int64_t key) const {
     return reinterpret_cast<const T*>(rows.tile->value_rows.At(key));
+  }
+
+  static HWY_INLINE void LoadFactors(const Strided& scales, Range keys, float* factors) {
+    for (int64_t j = 0; j < kBlockKeys; ++j)
+      factors[j] = j < keys.size() ? FactorAt(scales.At(keys.begin + j)) : 0;
   }
 
   // Asks for the next block's next elements.
@@ -214,6 +234,8 @@ class Decoder {
   template <int kRows>
   HWY_NOINLINE void Attend(Rows& rows, Range keys) {
     HWY_ALIGN float weights[kRows][kBlockKeys];
+    HWY_ALIGN float factors[kBlockKeys];
+    if constexpr (kHasScales) LoadFactors(rows.tile->key_scales, keys, factors);
     const std::byte* ahead = ahead_;
     for (int64_t j = 0; j < keys.size(); j += kLanes) {
       Vector products[kRows][kLanes];
@@ -221,14 +243,20 @@ class Decoder {
         Multiply<kRows>(rows, keys, j + c, products, ahead);
       for (int r = 0; r < kRows; ++r) {
         Prefetch(ahead, kPrefetchOfRow);
-        hn::Store(Adjust(rows, r, keys.begin + j, keys.end, SumEach(products[r])), kFloats,
-                  weights[r] + j);
+        Vector dots = SumEach(products[r]);
+        if constexpr (kHasScales) dots = hn::Mul(dots, hn::Load(kFloats, factors + j));
+        hn::Store(Adjust(rows, r, keys.begin + j, keys.end, dots), kFloats, weights[r] + j);
       }
     }
+    if constexpr (kHasScales) LoadFactors(rows.tile->value_scales, keys, factors);
     float decay[kRows];
     for (int r = 0; r < kRows; ++r) {
       Prefetch(ahead, kPrefetchOfRow);
       decay[r] = Softmax(weights[r], keys.size(), rows.top[r], rows.sums[r]);
+      for (int64_t j = 0; kHasScales && j < keys.size(); j += kLanes) {
+        hn::Store(hn::Mul(hn::Load(kFloats, weights[r] + j), hn::Load(kFloats, factors + j)),
+                  kFloats, weights[r] + j);
+      }
     }
 
     int64_t d = 0;
@@ -374,6 +402,7 @@ class Decoder {
 }  // namespace
 
 void DecodeTiles(std::span<const Tile> tiles, const std::byte* later_keys) {
+  if (tiles.front().key_scales.data != nullptr) return Decoder<Code, false>(tiles).Run(later_keys);
   WithElement(tiles.front().dtype, [&]<typename T>(T*) HWY_ATTR {
     // Here a pass over a block's values reads half a cache line of each. Lines that are a multiple
     // of 4 KiB apart share a set of L1, which cannot keep them all for the next pass.

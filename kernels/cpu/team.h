@@ -7,6 +7,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "engine/base/index_set.h"
+#include "engine/base/util.h"
 #include "hwy/contrib/thread_pool/thread_pool.h"
 
 namespace ringfold::cpu {
@@ -28,6 +29,14 @@ class Team {
         tasks_done_.fetch_add(1, std::memory_order_relaxed);
       }
     });
+  }
+
+  // Spreads tokens over the threads, in chunks that fit in the L2 cache.
+  void ForEachChunk(int64_t tokens, int64_t token_bytes, absl::FunctionRef<void(Range)> visit) {
+    if (tokens * token_bytes == 0) return;
+    const int64_t chunk = CeilDiv(128 << 10, token_bytes);
+    ForEach({0, CeilDiv(tokens, chunk)},
+            [&](int64_t i) { visit({i * chunk, std::min(tokens, (i + 1) * chunk)}); });
   }
 
  private:

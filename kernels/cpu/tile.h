@@ -18,6 +18,7 @@ struct Tile {
   int64_t tokens = 0, heads = 0, keys = 0;
 
   Strided queries, key_rows, value_rows;
+  Strided key_scales, value_scales;  // If those are in 8 bits, which AttendTile does not take.
   Strided douts, lses;  // In a backward pass: the gradient of out, and the forward pass's lse.
 
   // The state that the tile is folded into, of `state_heads` rows to a token.

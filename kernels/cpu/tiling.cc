@@ -5,7 +5,7 @@
 
 #include "engine/base/util.h"
 #include "kernels/cpu/attention.h"
-#include "kernels/cpu/decode.h"
+#include "kernels/cpu/forward.h"
 #include "kernels/cpu/gradients.h"
 #include "kernels/cpu/merge.h"
 
@@ -159,8 +159,7 @@ void Tiling::RunSplit(const Block& split, float* partial, const std::byte* later
     tile.out = partial + rows + (tile.first_head - heads_.begin) * problem_.value_dim;
     tile.state_heads = heads_.size();
   }
-  if (std::ranges::all_of(tiles, SuitsDecoding)) return DecodeTiles(tiles, later_keys);
-  for (const Tile& tile : tiles) AttendTile(tile);
+  AttendHeads(tiles, later_keys);
 }
 
 void Tiling::MergeSplit(const Block& split, const float* partial) const {
@@ -180,7 +179,6 @@ void Tiling::MergeSplit(const Block& split, const float* partial) const {
 
 void Tiling::RunTiles(Range tasks, Team& team) const {
   const int64_t kv_heads = kv_heads_.size();
-  const auto kernel = problem_.is_backward() ? BackwardTile : AttendTile;
   while (!tasks.empty()) {
     const auto next = std::ranges::upper_bound(patches_, patches_[tasks.begin / kv_heads].wave, {},
                                                &WaveBlock::wave);
@@ -195,7 +193,8 @@ void Tiling::RunTiles(Range tasks, Team& team) const {
       const auto [patches, kv_head] = batches[i];
       Block all = patches_[patches.end - 1];
       all.queries.begin = patches_[patches.begin].queries.begin;
-      kernel(TileOf(all, kv_head));
+      const Tile tile = TileOf(all, kv_head);
+      problem_.is_backward() ? BackwardTile(tile) : AttendPieces({&tile, 1});
     });
   }
 }
@@ -220,6 +219,8 @@ Tile Tiling::TileOf(const Block& patch, int64_t kv_head) const {
             .queries = at_.At(attend_.queries, query, heads.begin),
             .key_rows = at_.At(attend_.key_values, key, kv_head),
             .value_rows = at_.At(attend_.key_values, key, kv_head, problem_.value_column()),
+            .key_scales = at_.ScalesAt(attend_.key_values, key, kv_head),
+            .value_scales = at_.ScalesAt(attend_.key_values, key, kv_head, problem_.value_column()),
             .out = reinterpret_cast<float*>(at_.Row(attend_.state.out, query, heads.begin)),
             .lse = reinterpret_cast<float*>(at_.Row(attend_.state.lse, query, heads.begin)),
             .state_heads = at_.buffer(attend_.state.out).heads.size(),
@@ -242,6 +243,13 @@ Tile Tiling::TileOf(const Block& patch, int64_t kv_head) const {
     tile.gradient_stride = at_.buffer(attend_.gradients).token_bytes() / SizeOf(DType::kFloat32);
   }
   if (const float* slopes = problem_.SlopesOf(*patch.sequence)) tile.slopes = slopes + heads.begin;
+  if (!problem_.tree_mask.empty() && key >= problem_.FirstAppended(*patch.sequence)) {
+    const int64_t column = key - problem_.FirstAppended(*patch.sequence);
+    tile.mask = {.data = reinterpret_cast<const std::byte*>(
+                     &problem_.tree_mask[query * problem_.tree_width + column]),
+                 .token_stride = problem_.tree_width,
+                 .key_stride = 1};
+  }
   if (const auto& mask = problem_.dense_mask) {
     const int64_t size = SizeOf(mask->dtype);
     const Strided held = at_.StridesOf(attend_.mask);

@@ -15,6 +15,7 @@
 
 #include "engine/base/tensor.h"
 #include "engine/base/util.h"
+#include "engine/problem/kv_format.h"
 #include "hwy/contrib/math/math-inl.h"
 #include "hwy/highway.h"
 
@@ -52,6 +53,24 @@ HWY_INLINE Vector LoadFloats(const T* from, int64_t count) {
   } else {
     return hn::PromoteTo(kFloats, elements);
   }
+}
+
+// An element in 8 bits. What is loaded of it is yet to be multiplied by its vector's factor.
+enum class Code : int8_t {};
+
+HWY_INLINE Vector LoadFloats(const Code* from, int64_t count) {
+  const hn::Rebind<int8_t, Floats> bytes;
+  const hn::Rebind<int16_t, Floats> halves;
+  const auto* codes = reinterpret_cast<const int8_t*>(from);
+  const auto wide = hn::PromoteTo(
+      halves, count == kLanes ? hn::LoadU(bytes, codes) : hn::LoadN(bytes, codes, count));
+  const auto bits = hn::And(hn::ShiftLeft<float8::kHalfShift>(wide),
+                            hn::Set(halves, static_cast<int16_t>(float8::kHalfMask)));
+  return hn::PromoteTo(kFloats, hn::BitCast(hn::Rebind<hwy::float16_t, Floats>(), bits));
+}
+
+HWY_INLINE float FactorAt(const std::byte* scale) {
+  return float8::FactorOf(static_cast<uint8_t>(*scale));
 }
 
 // Rounds to nearest, ties to even.

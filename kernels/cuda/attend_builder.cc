@@ -25,17 +25,8 @@ AttendBuilder::AttendBuilder(const AttendTask& task, const KernelTraits& family)
       pair_seconds_(task.PairSeconds(family)) {}
 
 int AttendBuilder::KernelFor(Role role) const {
-  if (!uses_tensor_cores_) {
-    if (role == Role::kQueryGradients) return kGeneralQueryGradientKernel;
-    return role == Role::kKeyGradients ? kGeneralKeyGradientKernel : kGeneralKernel;
-  }
-  const int64_t dim = std::max(problem_.head_dim, problem_.value_dim);
-  if (dim > kNarrowDim) role = Role::kWide;
-  const auto fits = [&](const KernelInfo& kernel) {
-    return kernel.type == static_cast<Element>(problem_.dtype) && kernel.role == role &&
-           kernel.max_dim >= dim;
-  };
-  return static_cast<int>(std::ranges::find_if(kKernels, fits) - kKernels);
+  return AttentionKernelFor(role, static_cast<Element>(problem_.dtype),
+                            std::max(problem_.head_dim, problem_.value_dim), uses_tensor_cores_);
 }
 
 AttendBuilder::Grid AttendBuilder::GridOf(Role role, bool folds) const {
@@ -72,6 +63,8 @@ Patch& AttendBuilder::Add(const Block& block, const Operands<Address>& at) {
                                   .key_count = Small(keys.size()),
                                   .lowest = local(block.band.lowest),
                                   .highest = local(block.band.highest)});
+  if (task_.tree_mask != 0)
+    patch.first_appended = Small(problem_.FirstAppended(*block.sequence) - keys.begin);
   if (task_.slopes != 0)
     patch.slope_offset =
         problem_.SlopesOf(*block.sequence) - problem_.alibi_slopes.data() + task_.heads.begin;
@@ -112,12 +105,15 @@ KernelLaunch AttendBuilder::LaunchOf(Role role, bool folds) {
                       .first_head = Small(task_.heads.begin),
                       .strides = task_.strides,
                       .lse_unit = problem_.lse_base2 ? std::numbers::ln2_v<float> : 1,
+                      .format = task_.keys_are_paged ? problem_.kv_format() : KvFormat(),
                       .scale = problem_.scale,
                       .has_extras = has_extras_,
                       .softcap = problem_.softcap,
                       .dropout = problem_.dropout,
                       .slopes = task_.slopes,
-                      .key_mask = task_.key_mask};
+                      .key_mask = task_.key_mask,
+                      .tree_mask = task_.tree_mask,
+                      .tree_width = Small(problem_.tree_width)};
   if (const auto& mask = problem_.dense_mask) {
     params.has_mask = true;
     params.mask_dtype = static_cast<Element>(mask->dtype);

@@ -126,6 +126,7 @@ AttendPlan CompileStretch(const CompileContext& c, const Attend& attend, const S
       .keys_are_paged = c.buffer(attend.key_values).resident,
       .key_mask = c.key_mask,
       .slopes = c.slopes,
+      .tree_mask = c.tree_mask,
       .finishable = stretches.finishable,
       .resources = c.resources,
       .table = table};

@@ -40,7 +40,7 @@ struct AttendTask {
   Operands<Strides> strides;
   bool keys_are_paged = false;
   Address key_mask = 0;  // In the table, or 0.
-  Address slopes = 0;
+  Address slopes = 0, tree_mask = 0;
   // The queries whose `result` a kernel may write, because they have only one block.
   IndexSet finishable;
 
@@ -55,6 +55,11 @@ struct AttendTask {
 
 // Long enough to fill the GPU, and a small part of a slice.
 inline constexpr double kBatchSeconds = 0.04;
+
+// The keys of few queries are split into enough blocks to fill a GPU twice over.
+inline constexpr int64_t kBlocksPerMultiprocessor = 8;
+// More of the scratch memory would only be more to merge.
+inline constexpr int64_t kMostSplitBytes = int64_t{128} << 20;
 
 struct AttendPlan {
   std::vector<Batch> batches;

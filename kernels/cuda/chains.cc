@@ -8,11 +8,7 @@ namespace ringfold::cuda {
 namespace {
 
 constexpr int64_t kMostDecodeQueries = 16;
-// Enough blocks to fill a GPU twice over, each with enough keys to pay for its epilogue.
-constexpr int64_t kBlocksPerMultiprocessor = 8;
-// More of the scratch memory would only be more to merge.
-constexpr int64_t kMostSplitBytes = int64_t{128} << 20;
-constexpr int64_t kLeastSplitKeys = 256, kMostSplitKeys = 8192, kKeyMultiple = 64;
+constexpr int64_t kMostSplitKeys = 8192;
 
 // Blocks with the same queries.
 using Chain = std::vector<Block>;
@@ -147,7 +143,7 @@ std::vector<Block> AddDecodeSteps(AttendBuilder& builder, std::span<const Block>
     const int64_t queries = chain[0].queries.size();
     if (queries <= kMostDecodeQueries ||
         (width < task.resources.multiprocessors &&
-         KeysOf(chain) >= 8 * std::max(queries, kLeastSplitKeys))) {
+         KeysOf(chain) >= 8 * std::max<int64_t>(queries, kLeastSplitKeys))) {
       work += KeysOf(chain) * width_of(chain);
       chains.push_back(std::move(chain));
     } else {
@@ -155,8 +151,8 @@ std::vector<Block> AddDecodeSteps(AttendBuilder& builder, std::span<const Block>
     }
   }
   const int64_t wanted_blocks = kBlocksPerMultiprocessor * task.resources.multiprocessors;
-  const int64_t split_keys =
-      std::clamp(RoundUp(work / wanted_blocks, kKeyMultiple), kLeastSplitKeys, kMostSplitKeys);
+  const int64_t split_keys = std::clamp<int64_t>(RoundUp(work / wanted_blocks, kKeyMultiple),
+                                                 kLeastSplitKeys, kMostSplitKeys);
 
   for (const Role role : {Role::kDecode, Role::kExtras}) {
     Decoder decoder(builder, role);

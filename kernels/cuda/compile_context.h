@@ -17,7 +17,7 @@ struct CompileContext {
   const Problem& problem;
   const KernelSet& kernels;
   Resources resources;
-  Address key_mask = 0, slopes = 0, sinks = 0;
+  Address key_mask = 0, slopes = 0, sinks = 0, tree_mask = 0;
   IndexSet finished;  // The queries whose result the only Attend has written.
 
   const Buffer& buffer(BufferId id) const { return addresses.buffer(id); }

@@ -7,6 +7,7 @@
 
 #include "engine/base/status.h"
 #include "engine/base/util.h"
+#include "kernels/cuda/cache.h"
 #include "kernels/cuda/driver/callers_stream.h"
 #include "kernels/cuda/driver/imports.h"
 #include "kernels/cuda/launcher.h"
@@ -90,6 +91,8 @@ class CudaBackend final : public Backend {
     return MakeLauncher(runtime_, problem, schedule, std::move(pages));
   }
 
+  CacheKernels& cache_kernels() override { return *cache_kernels_; }
+
   absl::Status Upload(std::span<const Piece> pieces, const std::byte* host,
                       std::span<std::byte> device) override {
     return runtime_.memory->Upload(pieces, host, reinterpret_cast<Address>(device.data()));
@@ -114,6 +117,7 @@ class CudaBackend final : public Backend {
 
  private:
   Runtime runtime_;
+  const std::unique_ptr<CacheKernels> cache_kernels_ = MakeCacheKernels(runtime_);
   Memory::Allocation scratch_;
   // Last, so that they finish first.
   std::array<std::unique_ptr<CudaStream>, kLanes> streams_;

@@ -290,9 +290,9 @@ class Cudnn final : public AttentionKernel {
   // docs/planning.md says where the speeds come from.
   std::vector<KernelTraits> Families() const override {
     using enum Feature;
-    constexpr Features kUnfit{kFloat32,    kUnalignedRows,    kHeadsBelow64,
-                              kHeadsTo576, kLargeSoftcap,     kMaskTensor,
-                              kDropout,    kNonPositiveScale, kGivenFloat32Out};
+    constexpr Features kUnfit{kFloat32,         kUnalignedRows, kHeadsBelow64, kHeadsTo576,
+                              kLargeSoftcap,    kMaskTensor,    kDropout,      kNonPositiveScale,
+                              kGivenFloat32Out, kFloat8Pages};
     constexpr Features kModified{kSoftcap, kAlibi};
     const std::vector<KernelTraits> variants = {
         {.family = "", .refuses = kModified | Features{kWindow}},

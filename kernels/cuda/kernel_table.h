@@ -3,6 +3,7 @@
 #ifndef RINGFOLD_KERNELS_CUDA_KERNEL_TABLE_H_
 #define RINGFOLD_KERNELS_CUDA_KERNEL_TABLE_H_
 
+#include <algorithm>
 #include <iterator>
 
 #include "kernels/cuda/device/params.h"
@@ -36,6 +37,9 @@ enum : uint8_t {
   kRoundKernel,
   kClearLseKernel,
   kSurveyKernel,
+  kConvertKernel,
+  kBeginCacheStepKernel,
+  kMergeCacheStepKernel,
   kGeneralKernel,
   kGeneralQueryGradientKernel,
   kGeneralKeyGradientKernel,
@@ -64,6 +68,9 @@ inline constexpr KernelInfo kKernels[] = {
     {"round_rows"},
     {"clear_lse"},
     {"survey_biases"},
+    {"convert_rows"},
+    {"begin_cache_step"},
+    {"merge_cache_step"},
     {"attend_general", GeneralShape::kSharedBytes, Role::kExtras, GeneralShape::kRows},
     {"dq_general", GeneralShape::kBackwardSharedBytes, Role::kQueryGradients, GeneralShape::kRows},
     {"dkv_general", GeneralShape::kBackwardSharedBytes, Role::kKeyGradients, GeneralShape::kRows,
@@ -72,6 +79,19 @@ inline constexpr KernelInfo kKernels[] = {
 #undef RINGFOLD_KERNEL_INFO
 
 inline constexpr int kKernelCount = std::size(kKernels);
+
+// `dim` is the larger of the two head sizes.
+inline int AttentionKernelFor(Role role, Element type, int64_t dim, bool uses_tensor_cores) {
+  if (!uses_tensor_cores) {
+    if (role == Role::kQueryGradients) return kGeneralQueryGradientKernel;
+    return role == Role::kKeyGradients ? kGeneralKeyGradientKernel : kGeneralKernel;
+  }
+  if (dim > kNarrowDim) role = Role::kWide;
+  const auto fits = [&](const KernelInfo& kernel) {
+    return kernel.type == type && kernel.role == role && kernel.max_dim >= dim;
+  };
+  return static_cast<int>(std::ranges::find_if(kKernels, fits) - kKernels);
+}
 
 }  // namespace ringfold::cuda
 

@@ -18,7 +18,7 @@ struct KernelLaunch {
   int kernel = 0;  // In kKernels.
   int64_t blocks = 0;
   std::variant<AttendParams, MergeParams, SplitParams, CopyParams, GradientRowParams, SumParams,
-               RunParams, SurveyParams>
+               RunParams, SurveyParams, ConversionParams>
       params;
 };
 

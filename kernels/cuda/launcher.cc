@@ -113,7 +113,7 @@ class CudaLauncher final : public Launcher {
     TableParams params{memory.original(), memory.marks(), memory.resolved(),
                        std::ssize(table.marks()), regions_};
     if (params.words == 0) return absl::OkStatus();
-    return Start(kLoadTableKernel, CeilDiv(params.words, kThreads), &params, stream);
+    return runtime_.Start(kLoadTableKernel, CeilDiv(params.words, kThreads), &params, stream);
   }
 
   absl::Status Start(const LibraryLaunch& launch, CUstream stream) const {
@@ -129,15 +129,9 @@ class CudaLauncher final : public Launcher {
     return std::visit(
         [&](auto params) {
           VisitAddresses(params, [this](auto&... all) { ((all = regions_.Resolve(all)), ...); });
-          return Start(launch.kernel, launch.blocks, &params, stream);
+          return runtime_.Start(launch.kernel, launch.blocks, &params, stream);
         },
         launch.params);
-  }
-
-  absl::Status Start(int kernel, int64_t blocks, void* params, CUstream stream) const {
-    return RINGFOLD_CUDA(runtime_.gpu, cuLaunchKernel, runtime_.functions[kernel],
-                         static_cast<unsigned>(blocks), 1, 1, kThreads, 1, 1,
-                         kKernels[kernel].shared_bytes, stream, &params, nullptr);
   }
 
   const Runtime& runtime_;
@@ -148,6 +142,11 @@ class CudaLauncher final : public Launcher {
 };
 
 }  // namespace
+
+absl::Status Runtime::Start(int kernel, int64_t blocks, void* params, CUstream stream) const {
+  return RINGFOLD_CUDA(gpu, cuLaunchKernel, functions[kernel], static_cast<unsigned>(blocks), 1, 1,
+                       kThreads, 1, 1, kKernels[kernel].shared_bytes, stream, &params, nullptr);
+}
 
 absl::StatusOr<std::unique_ptr<Launcher>> MakeLauncher(const Runtime& runtime,
                                                        const Problem& problem,

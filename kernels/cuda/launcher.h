@@ -21,6 +21,9 @@ struct Runtime {
   std::array<CUfunction, kKernelCount> functions = {};
   std::unique_ptr<Memory> memory;
   mutable std::atomic<int64_t> batches_done = 0;
+
+  // Queues one of kKernels.
+  absl::Status Start(int kernel, int64_t blocks, void* params, CUstream stream) const;
 };
 
 // Compiles a program, and puts its table on the device. The references must outlive the result,

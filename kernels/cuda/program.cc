@@ -41,6 +41,7 @@ Program::Program(const Problem& problem, const Schedule& schedule, PageMemory pa
   Listing main;
   context_.key_mask = main.table.Add(problem.key_mask);
   context_.slopes = main.table.Add(problem.alibi_slopes);
+  context_.tree_mask = main.table.Add(problem.tree_mask);
   context_.sinks = main.table.Add(problem.sinks);
   for (const Step& step : schedule.steps) {
     const int64_t first = std::ssize(main.batches);

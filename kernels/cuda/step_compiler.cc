@@ -102,17 +102,33 @@ std::vector<Batch> CompileStep(const CompileContext& c, Table& table, const Rese
 }
 
 std::vector<Batch> CompileStep(const CompileContext& c, Table& table, const Copy& copy) {
+  const auto address = [](const Strided& rows) { return reinterpret_cast<Address>(rows.data); };
+  const auto strides = [](const Strided& rows) {
+    return Strides{rows.token_stride, rows.head_stride};
+  };
   CopyLaunch copies;
+  std::vector<RowConversion> conversions;
+  int64_t converted = 0;
   for (const Copy::Move move : copy.moves) {
     const IndexSet tokens = Intersect(c.buffer(move.from).tokens, c.buffer(move.to).tokens);
     c.addresses.ForEachCopy(move, tokens, [&](const Addresses::Rows& rows) {
-      const auto& [from, to, count, heads, bytes, alignment] = rows;
-      copies.Add(reinterpret_cast<Address>(from.data), {from.token_stride, from.head_stride},
-                 reinterpret_cast<Address>(to.data), {to.token_stride, to.head_stride}, count,
-                 heads, bytes, alignment);
+      const auto& [from, to, count, heads, bytes, alignment, scales, encodes] = rows;
+      if (scales.data == nullptr)
+        return copies.Add(address(from), strides(from), address(to), strides(to), count, heads,
+                          bytes, alignment);
+      const Strided &plain = encodes ? from : to, &codes = encodes ? to : from;
+      conversions.push_back({converted, address(plain), address(codes), address(scales),
+                             strides(plain), strides(codes), strides(scales), Small(heads),
+                             Small(bytes / SizeOf(c.problem.dtype)), encodes});
+      converted += count * heads;
     });
   }
-  return OverRecords(table, copies);
+  std::vector<Batch> batches = OverRecords(table, copies);
+  for (Batch& batch : OverRows(
+           kConvertKernel, ConversionParams{table.Add(conversions), Small(std::ssize(conversions)),
+                                            converted, static_cast<Element>(c.problem.dtype)}))
+    batches[0].launches.push_back(std::move(batch.launches[0]));
+  return batches;
 }
 
 std::vector<Batch> CompileStep(const CompileContext& c, Table& table, const Merge& merge) {

@@ -30,8 +30,10 @@ void VisitAddresses(RowRun& r, auto visit) { visit(r.from, r.from_lse, r.to, r.t
 void VisitAddresses(TermRun& r, auto visit) { visit(r.first_row); }
 void VisitAddresses(Term&, auto) {}
 void VisitAddresses(RowCopy& c, auto visit) { visit(c.from, c.to); }
+void VisitAddresses(RowConversion& c, auto visit) { visit(c.plain, c.codes, c.scales); }
+void VisitAddresses(ConversionParams& p, auto visit) { visit(p.conversions); }
 void VisitAddresses(AttendParams& p, auto visit) {
-  visit(p.patches, p.guards, p.slopes, p.key_mask);
+  visit(p.patches, p.guards, p.slopes, p.key_mask, p.tree_mask);
 }
 void VisitAddresses(RunParams& p, auto visit) { visit(p.runs, p.guards); }
 void VisitAddresses(SurveyParams& p, auto visit) { visit(p.runs, p.key_mask); }

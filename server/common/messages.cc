@@ -136,8 +136,12 @@ int64_t FirstKeyUsed(const v1::AttendOptions& options, const v1::ContextStep& st
 }
 
 ContextShape ShapeOf(const v1::ContextSpec& spec) {
-  return {static_cast<DType>(spec.dtype()), spec.kv_heads(), spec.head_dim(), spec.value_dim(),
-          spec.latent()};
+  return {static_cast<DType>(spec.dtype()),
+          spec.kv_heads(),
+          spec.head_dim(),
+          spec.value_dim(),
+          spec.latent(),
+          spec.storage() == v1::STORAGE_FLOAT8_E4M3};
 }
 
 absl::StatusOr<Problem> Request::Build(std::string_view descriptors) const {

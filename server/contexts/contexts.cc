@@ -1,7 +1,6 @@
 #include "server/contexts/contexts.h"
 
 #include <algorithm>
-#include <bit>
 #include <utility>
 
 #include "absl/strings/numbers.h"
@@ -21,32 +20,18 @@ constexpr size_t kLongestRetryKey = 64;
 absl::Status Complete(v1::ContextSpec& spec, double longest_ttl) {
   if (spec.value_dim() == 0) spec.set_value_dim(spec.head_dim());
   if (spec.ttl_seconds() == 0) spec.set_ttl_seconds(longest_ttl);
-  if (spec.dtype() < v1::DATA_TYPE_FLOAT32 || spec.dtype() > v1::DATA_TYPE_BFLOAT16) {
-    const bool is_known = spec.dtype() >= 1 && spec.dtype() <= kDTypeCount;
-    return Invalid("dtype is ", is_known ? NameOf(ShapeOf(spec).dtype) : "not given",
-                   "; expected float32, float16 or bfloat16");
-  }
-  const struct {
-    std::string_view name;
-    int64_t value, least, most;
-  } counts[] = {{"kv_heads", spec.kv_heads(), 1, kMaxHeads},
-                {"head_dim", spec.head_dim(), 1, kMaxHeadDim},
-                {"value_dim", spec.value_dim(), 1, spec.latent() ? spec.head_dim() : kMaxHeadDim},
-                {"page_tokens", spec.page_tokens(), 0, 1 << 16},
-                {"keep_tokens", spec.keep_tokens(), 0, kMaxTokens}};
-  for (const auto& [name, value, least, most] : counts) {
-    if (value < least || value > most)
-      return Invalid(name, " is ", value, "; expected ", least, " to ", most);
-  }
+  if (spec.dtype() < 1 || spec.dtype() > kDTypeCount)
+    return Invalid("dtype is not given; expected float32, float16 or bfloat16");
+  ASSIGN_OR_RETURN(
+      const int64_t page_tokens,
+      PageTokensOf(ShapeOf(spec), spec.page_tokens(),
+                   spec.has_keep_tokens() ? std::optional(spec.keep_tokens()) : std::nullopt));
+  spec.set_page_tokens(page_tokens);
+  if (!v1::Storage_IsValid(spec.storage()))
+    return Invalid("storage is ", spec.storage(), "; expected none, or float8_e4m3");
   if (!(spec.ttl_seconds() > 0 && spec.ttl_seconds() <= longest_ttl))
     return Invalid("ttl_seconds is ", spec.ttl_seconds(),
                    "; expected more than 0, up to the server's ", longest_ttl);
-  if (spec.page_tokens() == 0) {
-    int64_t tokens = 2 * kMiB / ShapeOf(spec).token_bytes();
-    if (spec.has_keep_tokens()) tokens = std::min(tokens, spec.keep_tokens() / 2);
-    spec.set_page_tokens(
-        static_cast<int64_t>(std::bit_floor(std::clamp<uint64_t>(tokens, 16, 1024))));
-  }
   return absl::OkStatus();
 }
 

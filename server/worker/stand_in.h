@@ -35,6 +35,8 @@ class StandIn final : public Backend {
                                                      std::span<const std::byte> from) override {
     return backend_.NewPage(bytes, from);
   }
+  CacheKernels& cache_kernels() override { return backend_.cache_kernels(); }
+
   absl::Status Upload(std::span<const Piece>, const std::byte*, std::span<std::byte>) override {
     return absl::OkStatus();
   }

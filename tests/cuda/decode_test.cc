@@ -34,8 +34,9 @@ TEST_F(CudaTest, StepsOfContextsAreRightWhateverTravels) {
   for (const int world : {1, 2, 3}) {
     LocalGroup group = MakeGroup(world);
     for (uint32_t seed = 100 * world; seed < 100U * world + 14; ++seed) {
-      const Case c = reference::RandomStepCase(
+      Case c = reference::RandomStepCase(
           seed, {.longest = 60, .most_sequences = 3, .dims = {8, 24, 72, 5}});
+      if (seed % 7 < 3) reference::AddTreeMask(c, seed % 5, seed);
       for (const Strategy strategy : {kPassQueries, {Strategy::kPassKeys}}) {
         fake::Behave({.seed = seed,
                       .starves_high_priority = seed % 3 > 0,

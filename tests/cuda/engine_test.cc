@@ -3,7 +3,6 @@
 #include <future>
 
 #include "gmock/gmock.h"
-#include "kernels/cuda/driver/cuda_stream.h"
 #include "tests/cuda/fixture.h"
 #include "tests/support/engines.h"
 
@@ -18,24 +17,6 @@ using testing::Contains;
 using testing::Each;
 using testing::Key;
 using testing::Not;
-
-// Engines, each with a stream of the test's.
-struct Ranks {
-  explicit Ranks(int world, const BackendOptions& options = {})
-      : engines(test::MakeEngines(Connect(world), [&](int rank) {
-          return CreateBackend(OpenGpu(rank), options).value();
-        })) {
-    for (int rank = 0; rank < world; ++rank) {
-      handles.emplace_back(CreateStream(OpenGpu(rank), /*high_priority=*/false).value(),
-                           fake::Driver().cuStreamDestroy);
-      streams.push_back(engines[rank]->Adopt(handles.back().get()).value());
-    }
-  }
-
-  std::vector<std::unique_ptr<Engine>> engines;
-  std::vector<std::shared_ptr<CUstream_st>> handles;
-  std::vector<std::unique_ptr<Stream>> streams;
-};
 
 Case Causal(uint64_t seed = 1) {
   return MakeCase({.batch = 2, .queries = 40, .heads = 4, .kv_heads = 2, .dtype = DType::kBFloat16},

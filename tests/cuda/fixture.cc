@@ -2,6 +2,9 @@
 
 #include <future>
 
+#include "kernels/cuda/driver/cuda_stream.h"
+#include "tests/support/engines.h"
+
 namespace ringfold::cuda {
 
 using reference::Case;
@@ -37,6 +40,17 @@ std::unique_ptr<Backend> OpenBackend(int index) {
 LocalGroup MakeGroup(int world, const BackendOptions& options, double exchange_seconds) {
   return {Connect(world, exchange_seconds),
           [&](int rank) { return CreateBackend(OpenGpu(rank), options).value(); }};
+}
+
+Ranks::Ranks(int world, const BackendOptions& options)
+    : engines(test::MakeEngines(Connect(world), [&](int rank) {
+        return CreateBackend(OpenGpu(rank), options).value();
+      })) {
+  for (int rank = 0; rank < world; ++rank) {
+    handles.emplace_back(CreateStream(OpenGpu(rank), /*high_priority=*/false).value(),
+                         fake::Driver().cuStreamDestroy);
+    streams.push_back(engines[rank]->Adopt(handles.back().get()).value());
+  }
 }
 
 std::string Judge(const Case& c, const Outputs& outputs) {

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "engine/api.h"
 #include "gtest/gtest.h"
 #include "kernels/cuda/cuda_backend.h"
 #include "tests/cuda/fake_gpus.h"
@@ -29,6 +30,15 @@ std::vector<std::unique_ptr<Transport>> Connect(int world, double exchange_secon
 std::unique_ptr<Backend> OpenBackend(int index);
 test::LocalGroup MakeGroup(int world, const BackendOptions& options = {},
                            double exchange_seconds = 200);
+
+// Engines, each with a stream of the test's.
+struct Ranks {
+  explicit Ranks(int world, const BackendOptions& options = {});
+
+  std::vector<std::unique_ptr<Engine>> engines;
+  std::vector<std::shared_ptr<CUstream_st>> handles;
+  std::vector<std::unique_ptr<Stream>> streams;
+};
 
 // These say what is wrong, or nothing.
 std::string Judge(const reference::Case& c, const reference::Outputs& outputs);

@@ -21,7 +21,7 @@ from pathlib import Path
 
 import torch
 
-from . import engine
+from . import contexts, engine
 from .results import Request, Results
 from .service import PROGRAM, environment, execute, ringfold, save, seconds_left, serve
 from .speed import Shape, measure, timed
@@ -196,6 +196,7 @@ class Checks:
         million = Shape((1 << 20,), heads=(4, 1), turns=1)
         chunk, capped = Shape((4096,), context=1 << 17), replace(short, extra=("--softcap=30",))
         latent = Shape((1,), context=1 << 16, dims=(576, 512), turns=1)
+        (decoded,) = self.scaled(1 << 16)
         return {
             "start": self.start,
             "main job": self.main_job,
@@ -206,6 +207,11 @@ class Checks:
                 both_ways({"causal 30,000": causal, "window 30,000": replace(causal, window=4096)})
             ),
             **speeds({"chunk 4K on 128K": chunk, "decode 64K": Shape((1,), context=1 << 16)}),
+            **{
+                f"context: {name}": functools.partial(contexts.measure_format, name, decoded)
+                for name in contexts.FORMATS
+            },
+            "context: caller's pages": lambda: contexts.measure_callers_pages(decoded),
             **speeds(both_ways({"packed 128K": Shape(DOCUMENTS)})),
             **speeds(both_ways({"causal 1M": million, "window 1M": replace(million, window=4096)})),
             "head sizes": self.head_sizes,

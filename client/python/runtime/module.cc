@@ -125,7 +125,7 @@ Format ReadFormat(nb::handle options) {
   return format;
 }
 
-Attention ReadAttention(nb::handle options, const Arrays& small_tensors) {
+Attention ReadAttention(nb::handle options, const Arrays& small_tensors = {}) {
   const auto [left, right] = Field<std::pair<int64_t, int64_t>>(options, "window");
   const auto strategy = Field<std::string>(options, "strategy");
   Attention attention{
@@ -239,6 +239,55 @@ nb::list Run(Rank& rank, const Prepared& plan, const Tensors& tensors, const Arr
   return spans;
 }
 
+// The type, KV heads, head sizes, formats and page_tokens of contexts.
+using OwnPages = std::tuple<int, int64_t, int64_t, int64_t, bool, bool, int64_t>;
+
+ContextShape ShapeOf(const OwnPages& pages) {
+  const auto& [dtype, heads, head_dim, value_dim, is_latent, is_float8, page_tokens] = pages;
+  return {static_cast<DType>(dtype), heads, head_dim, value_dim, is_latent, is_float8};
+}
+
+PreparedStep MakeStep(Rank& rank, int device, nb::handle settings, const Arrays& arrays,
+                      int64_t most_queries, int64_t most_appended,
+                      const std::optional<OwnPages>& pages) {
+  CacheOptions options{ReadAttention(settings).options, most_queries, most_appended};
+  if (pages) {
+    options.shape = ShapeOf(*pages);
+    options.page_tokens = std::get<6>(*pages);
+  }
+  CacheBindings tensors;
+  for (const auto& [name, member] : kCacheArguments) {
+    const auto found = arrays.find(std::string(name));
+    if (found != arrays.end()) tensors.*member = ViewOf(found->second, /*is_dense=*/false);
+  }
+  return Raise(rank.PrepareStep(device, options, tensors));
+}
+
+void RunStep(Rank& rank, const PreparedStep& step, const Array& workspace, uintptr_t stream,
+             nb::handle poll) {
+  auto* const memory = static_cast<std::byte*>(const_cast<void*>(workspace.data()));
+  Released(poll, [&](const Poll& p) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    return rank.Run(step, {memory, workspace.nbytes()}, reinterpret_cast<void*>(stream), p);
+  });
+}
+
+void BindSteps(nb::module_& module) {
+  nb::class_<PreparedStep>(module, "Step")
+      .def_prop_ro("workspace_bytes",
+                   [](const PreparedStep& s) { return s.plan.workspace_bytes(); });
+  // As a server would check and complete a context's spec. It gives page_tokens and a token's
+  // bytes.
+  module.def(
+      "complete",
+      [](const OwnPages& pages, std::optional<int64_t> keep_tokens) {
+        const ContextShape shape = ShapeOf(pages);
+        const int64_t page_tokens = Raise(PageTokensOf(shape, std::get<6>(pages), keep_tokens));
+        return std::pair(page_tokens, shape.token_bytes());
+      },
+      nb::arg(), nb::arg().none());
+}
+
 void BindRank(nb::module_& module) {
   nb::class_<Rank>(module, "Rank")
       .def("__init__",
@@ -254,6 +303,9 @@ void BindRank(nb::module_& module) {
       .def("plan", MakePlan)
       .def("plan_merge", MakeMergePlan)
       .def("run", Run)
+      .def("plan_step", MakeStep, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+           nb::arg().none())
+      .def("run_step", RunStep)
       .def("fail",
            [](Rank& rank, std::string_view reason) {
              rank.FailGroup(absl::UnavailableError(reason)).IgnoreError();
@@ -276,5 +328,6 @@ NB_MODULE(_engine, module) {
       .def("add", &Tensors::Add)
       .def("key", &Tensors::Key);
   ringfold::python::BindPlan(module);
+  ringfold::python::BindSteps(module);
   ringfold::python::BindRank(module);
 }

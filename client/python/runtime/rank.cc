@@ -14,6 +14,7 @@ namespace {
 
 // How long Ctrl-C or a timeout may go unnoticed, at the cost model's rate.
 constexpr double kSliceSeconds = 0.5;
+constexpr double kFlopsOfThread = 5e10, kMostPortions = 1 << 16;  // For steps, which have no model.
 
 // Those that are wrong for want of valid inputs go unused, since MakePlan checks the inputs first.
 absl::StatusOr<std::vector<TensorInfo>> ResultsOf(const Attention& attention, const Bindings& in) {
@@ -94,13 +95,51 @@ absl::StatusOr<Prepared> Rank::PrepareMerge(int device, std::span<const TensorIn
 absl::Status Rank::Run(const Prepared& prepared, const Bindings& tensors,
                        std::span<std::byte> workspace, void* cuda_stream, const Poll& poll,
                        std::vector<Span>* timeline) {
-  const absl::Status status = [&]() -> absl::Status {
-    if (prepared.device == kHost) return RunOnHost(prepared, tensors, workspace, poll, timeline);
-    std::unique_ptr<Stream>& stream = cuda_streams_[{prepared.device, cuda_stream}];
-    if (!stream) {
-      ASSIGN_OR_RETURN(stream, prepared.engine->Adopt(cuda_stream));
+  return OnStream(prepared.device, cuda_stream, poll, [&](Stream& stream) {
+    if (prepared.device != kHost) return prepared.plan->Run(tensors, workspace, stream);
+    return RunOnHost(prepared, tensors, workspace, stream, poll, timeline);
+  });
+}
+
+absl::StatusOr<PreparedStep> Rank::PrepareStep(int device, const CacheOptions& options,
+                                               const CacheBindings& tensors) {
+  std::shared_ptr<Engine> engine = EngineOf(device);
+  ASSIGN_OR_RETURN(const CachePlan plan, engine->MakeCachePlan(options, tensors));
+  if (device == kHost) RETURN_IF_ERROR(CheckContents(plan.step()));
+  return PreparedStep{std::move(engine), device, plan};
+}
+
+absl::Status Rank::Run(const PreparedStep& prepared, std::span<std::byte> workspace,
+                       void* cuda_stream, const Poll& poll) {
+  const CacheStep& step = prepared.plan.step();
+  const double flops = 2.0 * (step.format.head_dim + step.format.value_dim) *
+                       static_cast<double>(step.rows()) * static_cast<double>(step.most_seen());
+  const auto count =
+      prepared.device != kHost
+          ? 1
+          : 1 + static_cast<int64_t>(std::min(
+                    flops / (kSliceSeconds * kFlopsOfThread * options_.threads), kMostPortions));
+  return OnStream(prepared.device, cuda_stream, poll, [&](Stream& stream) -> absl::Status {
+    for (int64_t i = 0; i < count; ++i) {
+      if (i > 0) RETURN_IF_ERROR(poll(static_cast<double>(i) / static_cast<double>(count)));
+      RETURN_IF_ERROR(prepared.plan.Run(workspace, stream, {i, count}));
     }
-    absl::Status queued = prepared.plan->Run(tensors, workspace, *stream);
+    return absl::OkStatus();
+  });
+}
+
+absl::Status Rank::OnStream(int device, void* cuda_stream, const Poll& poll,
+                            absl::FunctionRef<absl::Status(Stream&)> run) {
+  const absl::Status status = [&]() -> absl::Status {
+    if (device == kHost) {
+      InlineStream stream(exchanges_);
+      return run(stream);
+    }
+    std::unique_ptr<Stream>& stream = cuda_streams_[{device, cuda_stream}];
+    if (!stream) {
+      ASSIGN_OR_RETURN(stream, EngineOf(device)->Adopt(cuda_stream));
+    }
+    absl::Status queued = run(*stream);
     // A failure stays with the wrapper, though the stream itself may be well, as after a capture.
     if (!stream->Check().ok()) std::exchange(stream, nullptr)->Finish().IgnoreError();
     return queued;
@@ -108,16 +147,15 @@ absl::Status Rank::Run(const Prepared& prepared, const Bindings& tensors,
   if (!channel_) return status;
 
   absl::Status outcome = status.ok() ? status : FailGroup(status);
-  if (prepared.device != kHost) return outcome;
+  if (device != kHost) return outcome;
   exchanges_.Finish().IgnoreError();  // After a failure, some may still be using the workspace.
   // A rank that went on to close its transport could take messages with it that others still need.
   return outcome.ok() ? AllGather("", poll).status() : outcome;
 }
 
 absl::Status Rank::RunOnHost(const Prepared& prepared, const Bindings& tensors,
-                             std::span<std::byte> workspace, const Poll& poll,
+                             std::span<std::byte> workspace, Stream& stream, const Poll& poll,
                              std::vector<Span>* timeline) {
-  InlineStream stream(exchanges_);
   std::vector<Plan::Interval> intervals;
   Slicer slicer(prepared.choice.estimate, kSliceSeconds);
   const double start = Now(), seconds = slicer.remaining_seconds();

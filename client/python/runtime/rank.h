@@ -34,6 +34,12 @@ struct Prepared {
   std::vector<TensorInfo> results;  // Dense, and for the caller to allocate.
 };
 
+struct PreparedStep {
+  std::shared_ptr<Engine> engine;
+  int device = kHost;
+  CachePlan plan;
+};
+
 // One thread at a time may call it.
 class Rank {
  public:
@@ -46,7 +52,7 @@ class Rank {
 
   explicit Rank(Options options);
 
-  // Each of these three needs the other ranks to make the same call. Opening a device that is open
+  // Each of these needs the other ranks to make the same call. Opening a device that is open
   // does nothing.
   absl::Status Open(int device, bool uses_cudnn, const Poll& poll);
   absl::StatusOr<std::vector<std::string>> AllGather(const std::string& own, const Poll& poll);
@@ -54,20 +60,28 @@ class Rank {
   absl::Status Run(const Prepared& prepared, const Bindings& tensors,
                    std::span<std::byte> workspace, void* cuda_stream, const Poll& poll,
                    std::vector<Span>* timeline);
+  absl::Status Run(const PreparedStep& prepared, std::span<std::byte> workspace, void* cuda_stream,
+                   const Poll& poll);
 
   // `inputs` are without the results. The device must be open.
   absl::StatusOr<Prepared> Prepare(int device, const Attention& attention, const Sharding& sharding,
                                    Bindings inputs);
   absl::StatusOr<Prepared> PrepareMerge(int device, std::span<const TensorInfo> tensors,
                                         const MergeOptions& options, std::string_view boundaries);
+  // On the host, it also checks what the small tensors hold.
+  absl::StatusOr<PreparedStep> PrepareStep(int device, const CacheOptions& options,
+                                           const CacheBindings& tensors);
   // Waits for what was queued on GPUs.
   absl::Status Finish();
   // Tells the other ranks of a failure here, and gives the group's first.
   absl::Status FailGroup(const absl::Status& failure);
 
  private:
+  // Calls `run` with the device's stream, and ends the group if that fails.
+  absl::Status OnStream(int device, void* cuda_stream, const Poll& poll,
+                        absl::FunctionRef<absl::Status(Stream&)> run);
   absl::Status RunOnHost(const Prepared& prepared, const Bindings& tensors,
-                         std::span<std::byte> workspace, const Poll& poll,
+                         std::span<std::byte> workspace, Stream& stream, const Poll& poll,
                          std::vector<Span>* timeline);
   void AbortEngines();
   std::shared_ptr<Engine> EngineOf(int device);

@@ -88,6 +88,51 @@ def a_captured_plan_stays(engine, cuda, trace):
     assert len(plans) <= 3
 
 
+def contexts_stay_on_the_gpu(engine, cuda, trace):
+    q, k, v = (x[0] for x in tensors())
+    spec = {"kv_heads": k.shape[1], "head_dim": k.shape[2], "dtype": k.dtype, "page_tokens": 16}
+    for storage in None, "float8_e4m3":
+        results = []
+        for put in (lambda x: x), cuda.put:
+            parent = engine.context(**spec, storage=storage)
+            parent.append(put(k[:37]), put(v[:37]))
+            context, new = parent.fork(), [put(x[37:]) for x in (q, k, v)]
+            with cuda.busy_stream() as finish, tracing(trace) as events:
+                results.append(context.extend(*new, sinks=[0.5, 1, 2, 3]))
+                finish()
+        assert cuda.index_of(results[1].out) == 0
+        assert not [what for what, _ in events if what in ("up", "down")]
+        assert len(cuda.claims) == (3 if storage is None else 6)
+        assert_close(results[1], results[0])
+    with pytest.raises(
+        ringfold.InvalidArgumentError, match="is on GPU 0; expected its tensors there"
+    ):
+        context.attend(q)
+
+
+def a_callers_cache_is_used_in_place(engine, cuda, trace):
+    q, k, v = tensors(tokens=1)
+    caches = [torch.randn(6, 8, *x.shape[2:]).to(x.dtype) for x in (k, v)]
+    table, lengths = torch.tensor([[4, 0, 2], [5, 1, 3]]), torch.tensor([20, 7])
+    results = []
+    for put in (lambda x: x.clone()), cuda.put:
+        own = [put(x) for x in caches]
+        out = ringfold.torch.flash_attn_with_kvcache(
+            put(q),
+            *own,
+            put(k),
+            put(v),
+            cache_seqlens=put(lengths),
+            block_table=put(table),
+            client=engine,
+        )
+        results.append([out, *own])
+    assert_close(results[1][:1], results[0][:1])
+    assert all(map(torch.equal, results[1][1:], results[0][1:]))
+    with pytest.raises(ringfold.InvalidArgumentError, match="k_cache is on cpu"):
+        ringfold.torch.flash_attn_with_kvcache(cuda.put(q), *caches, client=engine)
+
+
 def main():
     cuda = FakeCuda(pytest.MonkeyPatch())
     trace = types.SimpleNamespace(trace=Path(os.environ["FAKE_CUDA_TRACE"]))
@@ -96,6 +141,8 @@ def main():
         views_masks_and_merges(engine, cuda, trace)
         a_call_only_queues_on_the_current_stream(engine, cuda, trace)
         a_captured_plan_stays(engine, cuda, trace)
+        contexts_stay_on_the_gpu(engine, cuda, trace)
+        a_callers_cache_is_used_in_place(engine, cuda, trace)
 
 
 def test_the_engine_on_a_gpu(tmp_path):

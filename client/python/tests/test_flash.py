@@ -32,6 +32,9 @@ FA3 = (
     f"softmax_scale=None causal=False qv=None {RULES} num_splits=1 pack_gqa=None "
     "deterministic=False sm_margin=0 return_attn_probs=False"
 )
+CACHE = "q k_cache v_cache k=None v=None"
+PLACES = "rotary_cos=None rotary_sin=None cache_seqlens=None cache_batch_idx=None"
+PLACES += " cache_leftpad=None"
 SIGNATURES = {
     rt.flash_attn_func: f"q k v {FA2}",
     rt.flash_attn_kvpacked_func: f"q kv {FA2}",
@@ -39,6 +42,13 @@ SIGNATURES = {
     rt.flash_attn_varlen_func: f"q k v {BOTH} {FA2} block_table=None",
     rt.flash_attn_varlen_kvpacked_func: f"q kv {BOTH} {FA2}",
     rt.flash_attn_varlen_qkvpacked_func: f"qkv cu_seqlens max_seqlen {FA2}",
+    rt.flash_attn_with_kvcache: f"{CACHE} {PLACES} block_table=None softmax_scale=None causal=False "
+    "window_size=(-1,-1) softcap=0.0 rotary_interleaved=True alibi_slopes=None num_splits=0 "
+    "return_softmax_lse=False",
+    fa3.flash_attn_with_kvcache: f"{CACHE} qv=None {PLACES} page_table=None cu_seqlens_q=None "
+    f"cu_seqlens_k_new=None max_seqlen_q=None rotary_seqlens=None {DESCALES} softmax_scale=None "
+    "causal=False window_size=(-1,-1) attention_chunk=0 softcap=0.0 rotary_interleaved=True "
+    "scheduler_metadata=None num_splits=0 pack_gqa=None sm_margin=0 return_softmax_lse=False",
     fa3.flash_attn_func: f"q k v {FA3}",
     fa3.flash_attn_varlen_func: f"q k v {BOTH} seqused_q=None seqused_k=None {FA3}",
     fa3.flash_attn_qkvpacked_func: f"qkv softmax_scale=None causal=False {RULES} "

@@ -61,7 +61,7 @@ class FakeCuda:
     def __init__(self, patch):
         self.driver = driver = ctypes.CDLL(str(LIBRARY))
         self.index, self.has_handles, self.stream, self.spans = 0, True, 0, []
-        self.is_capturing, self.waits = False, []
+        self.is_capturing, self.waits, self.claims = False, [], []
         patch.setattr(_cuda, "_driver", lambda: driver)
         patch.setattr(_gpu_tensors, "index_of", self.index_of)
         cuda = self
@@ -75,6 +75,9 @@ class FakeCuda:
 
             def is_capturing(self):
                 return cuda.is_capturing
+
+            def claim(self, tensor):
+                cuda.claims.append(self.handle)
 
             def wait_for(self, other):
                 cuda.waits.append((self.handle, other.handle))

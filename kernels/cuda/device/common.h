@@ -75,6 +75,28 @@ RINGFOLD_DEVICE float LoadElement(Element type, Address row, int index) {
   return LoadFloats<1>(type, row + int64_t{index} * BytesOf(type)).at[0];
 }
 
+RINGFOLD_DEVICE float DecodeFloat8(uint8_t code, uint8_t scale) {
+  return Widen<Element::kFloat16>(float8::HalfOf(code)) * float8::FactorOf(scale);
+}
+
+// How a key or a value is stored: as `type` or, if it has a scale, in 8 bits.
+struct Stored {
+  Element type;
+  int to_scale = 0;
+};
+RINGFOLD_DEVICE float LoadElement(Stored stored, Address row, int index) {
+  if (stored.to_scale == 0) return LoadElement(stored.type, row, index);
+  return DecodeFloat8(Load<uint8_t>(row + index), Load<uint8_t>(row + stored.to_scale));
+}
+
+// The `Memory` of engine/problem/cache_step.h.
+struct DeviceReader {
+  template <typename T>
+  static RINGFOLD_DEVICE T Read(Address address) {
+    return Load<T>(address);
+  }
+};
+
 template <int kCount>
 RINGFOLD_DEVICE void StoreFloats(Element type, Address address,
                                  const Bundle<float, kCount>& floats) {

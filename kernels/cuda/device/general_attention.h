@@ -31,19 +31,19 @@ class GeneralAttention {
 
  private:
   RINGFOLD_DEVICE void AttendToPatch() {
-    const Address keys = tile_.Keys(), values = tile_.Values();
     for (int key = tile_.band().begin; key < tile_.band().end; key += GeneralShape::kColumns) {
-      const auto columns_of = [&](Address first, int64_t stride) {
-        return [&, first, stride](int j) {
-          return tile_.IsPresent(key + j) ? first + (key + j) * stride : 0;
+      const auto columns_of = [&](bool is_value) {
+        return [&, vectors = tile_.Finder(is_value)](int j) {
+          return tile_.IsPresent(key + j) ? vectors(key + j) : 0;
         };
       };
+      const auto stored = [&](bool is_value) {
+        return Stored{params_.dtype, tile_.ToScale(is_value)};
+      };
       float weights[kRows] = {};
-      Tile::MultiplyRows(0, params_.dtype, params_.head_dim,
-                         columns_of(keys, params_.strides.k.token), weights);
+      Tile::MultiplyRows(0, stored(false), params_.head_dim, columns_of(false), weights);
       Softmax(weights, key + Lane());
-      Tile::AddWeightedRows(weights, params_.dtype, params_.value_dim,
-                            columns_of(values, params_.strides.v.token), out_);
+      Tile::AddWeightedRows(weights, stored(true), params_.value_dim, columns_of(true), out_);
     }
   }
 

@@ -11,7 +11,8 @@
 
 namespace ringfold::cuda {
 
-// `address_of` gives the address of a row or a column, or 0 for one of zeros.
+// `address_of` gives the address of a row or a column, or 0 for one of zeros. A `Type` is what
+// LoadElement takes.
 class GeneralTiles {
   using Shape = GeneralShape;
   static constexpr int kSliceDims = Shape::kSliceDims;
@@ -33,9 +34,9 @@ class GeneralTiles {
     }
   }
 
-  template <typename AddressOf>
-  static RINGFOLD_DEVICE void MultiplyRows(int operand, Element type, int size,
-                                           AddressOf address_of, float (&dots)[kRows]) {
+  template <typename Type, typename AddressOf>
+  static RINGFOLD_DEVICE void MultiplyRows(int operand, Type type, int size, AddressOf address_of,
+                                           float (&dots)[kRows]) {
     for (int d = 0; d < size; d += kSliceDims) {
       LoadSlice(type, d, size, address_of);
       for (int i = 0; i < Min(kSliceDims, size - d); ++i) {
@@ -47,8 +48,8 @@ class GeneralTiles {
   }
 
   // `weights` are of this lane's column. A weight of 0 hides its column, whatever that holds.
-  template <typename AddressOf>
-  static RINGFOLD_DEVICE void AddWeightedRows(const float (&weights)[kRows], Element type, int size,
+  template <typename Type, typename AddressOf>
+  static RINGFOLD_DEVICE void AddWeightedRows(const float (&weights)[kRows], Type type, int size,
                                               AddressOf address_of, Sums& sums) {
     static_assert(kSliceDims == 2 * kWarpSize);
     RINGFOLD_UNROLL
@@ -101,9 +102,8 @@ class GeneralTiles {
   }
 
   // Its barriers also order the rows and the weights.
-  template <typename AddressOf>
-  static RINGFOLD_DEVICE void LoadSlice(Element type, int first_dim, int size,
-                                        AddressOf address_of) {
+  template <typename Type, typename AddressOf>
+  static RINGFOLD_DEVICE void LoadSlice(Type type, int first_dim, int size, AddressOf address_of) {
     SyncBlock();  // Every warp is done with the last slice.
     const int d = ThreadIndex() % kSliceDims;
     RINGFOLD_UNROLL_BY(4)

@@ -54,7 +54,7 @@ RINGFOLD_DEVICE uint32_t SharedAddress(int offset) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(shared_memory)) + offset;
 }
 
-// Starts to copy 16 or 4 bytes to shared memory or, unless `present`, to fill them with zeros.
+// Starts to copy 16, 8 or 4 bytes to shared memory or, unless `present`, to fill them with zeros.
 template <int kBytes = 16>
 RINGFOLD_DEVICE void CopyAsync(int offset, Address from, bool present) {
   if constexpr (kBytes == 16) {
@@ -62,9 +62,9 @@ RINGFOLD_DEVICE void CopyAsync(int offset, Address from, bool present) {
                  "l"(from), "r"(present ? 16 : 0)
                  : "memory");
   } else {
-    static_assert(kBytes == 4);  // Only 16 bytes can bypass the L1 cache.
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(SharedAddress(offset)),
-                 "l"(from), "r"(present ? 4 : 0)
+    static_assert(kBytes == 4 || kBytes == 8);  // Only 16 bytes can bypass the L1 cache.
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(SharedAddress(offset)),
+                 "l"(from), "n"(kBytes), "r"(present ? kBytes : 0)
                  : "memory");
   }
 }

@@ -3,6 +3,7 @@
 
 #include <type_traits>
 
+#include "kernels/cuda/device/cache.h"
 #include "kernels/cuda/device/general_attention.h"
 #include "kernels/cuda/device/general_gradients.h"
 #include "kernels/cuda/device/gradient_rows.h"
@@ -58,5 +59,11 @@ RINGFOLD_KERNEL(survey_biases, SurveyParams) { SurveyBiases(params); }
 RINGFOLD_KERNEL(load_table, TableParams) { LoadTable(params); }
 
 RINGFOLD_KERNEL(copy_rows, CopyParams) { CopyRows(params); }
+
+RINGFOLD_KERNEL(convert_rows, ConversionParams) { ConvertRows(params); }
+
+RINGFOLD_KERNEL(begin_cache_step, CacheParams) { BeginCacheStep(params); }
+
+RINGFOLD_KERNEL(merge_cache_step, CacheMergeParams) { MergeCacheStep(params); }
 
 }  // namespace ringfold::cuda

@@ -6,6 +6,7 @@
 #include <compare>
 #include <cstdint>
 
+#include "engine/problem/cache_step.h"
 #include "engine/problem/dropout.h"
 
 namespace ringfold::cuda {
@@ -73,6 +74,8 @@ struct Patch {
   int64_t shift = 0;  // ALiBi subtracts slope * |key - (query + shift)|.
   int32_t query_count = 0, key_count = 0;
   int32_t lowest = 0, highest = 0;  // A key is visible if lowest <= key - query <= highest.
+  int32_t key_begin = 0;            // Earlier keys are left out.
+  int32_t first_appended = 0;       // The key of the tree mask's first column.
   bool continues_chain = false;
 };
 
@@ -93,6 +96,13 @@ struct AttendParams {
   Operands<Strides> strides;
   float lse_unit = 1;  // Times this, the given lse is a natural logarithm.
 
+  // Forward only. With `is_paged`, a patch's keys are its sequence's slots, and its `k` and `v` are
+  // those of the page 0. Its shift, band and first appended key are in positions.
+  KvFormat format;
+  bool is_paged = false;
+  Paging paging;
+  int64_t key_page_stride = 0, value_page_stride = 0;
+
   float scale = 1;
   bool has_extras = false;  // Whether any of the rest applies.
   float softcap = 0;
@@ -101,6 +111,8 @@ struct AttendParams {
   bool has_mask = false;
   Element mask_dtype = Element::kBool;
   int64_t mask_key_stride = 0;
+  Address tree_mask = 0;
+  int32_t tree_width = 0;
 };
 
 enum class Role : uint8_t {
@@ -304,6 +316,39 @@ inline constexpr int kCopyWordsPerBlock = 8 * kThreads;
 struct CopyParams {
   Address copies = 0;
   int32_t copy_count = 0;
+};
+
+// Vectors to round to 8 bits, or to widen from those. A warp takes one.
+struct RowConversion {
+  int64_t first_row = 0;  // The rows in the launch's earlier conversions.
+  Address plain = 0, codes = 0, scales = 0;
+  Strides plain_strides, code_strides, scale_strides;
+  int32_t heads = 0, size = 0;
+  bool encodes = false;
+};
+
+struct ConversionParams {
+  Address conversions = 0;
+  int32_t conversion_count = 0;
+  int64_t rows = 0;
+  Element dtype = Element::kFloat32;
+};
+
+// A step on a paged cache is three launches: this one, an attention kernel, and the next one. A
+// block for each sequence and partial result writes its patch, and the others append.
+struct CacheParams {
+  CacheStep step;
+  Partials partials;
+  Address patches = 0;
+  int64_t tiles_per_patch = 0;
+};
+inline constexpr int kLeastSplitKeys = 256, kKeyMultiple = 64;
+
+struct CacheMergeParams {
+  Partials partials;
+  StepResult result;
+  TokenSplit queries;
+  int32_t heads = 0;
 };
 
 }  // namespace ringfold::cuda

@@ -64,6 +64,12 @@ class PatchView {
     return params_.key_mask != 0 && IsMaskedKey(params_.key_mask, get().first_key + key);
   }
 
+  RINGFOLD_DEVICE bool IsOffTree(int query, int key) const {
+    if (params_.tree_mask == 0 || key < get().first_appended) return false;
+    const int64_t row = (get().first_query + query) * params_.tree_width;
+    return Load<uint8_t>(params_.tree_mask + row + (key - get().first_appended)) == 0;
+  }
+
   // From a dot product to a score, in two steps. The second gives -inf if a mask hides the key.
   RINGFOLD_DEVICE float Capped(float dot) const {
     const float score = dot * params_.scale;
@@ -117,8 +123,11 @@ struct TileBand {
         end(Min(columns, tokens + highest)) {}
 
   RINGFOLD_DEVICE bool empty() const { return begin >= end; }
+  RINGFOLD_DEVICE bool Allows(int token, int column) const {
+    return lowest <= column - token && column - token <= highest;
+  }
   RINGFOLD_DEVICE bool Holds(int token, int column) const {
-    return token < tokens && column < end && lowest <= column - token && column - token <= highest;
+    return token < tokens && column < end && Allows(token, column);
   }
   // Whether it holds all of `count` columns for all the tokens.
   RINGFOLD_DEVICE bool Covers(int column, int count) const {

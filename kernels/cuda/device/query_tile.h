@@ -57,6 +57,27 @@ class QueryTile {
   RINGFOLD_DEVICE Address Keys() const { return patch_.Key(0, patch_.KvHeadOf(head_)); }
   RINGFOLD_DEVICE Address Values() const { return patch_.Value(0, patch_.KvHeadOf(head_)); }
 
+  // Gives the address of each key, or of each value, wherever it lies.
+  RINGFOLD_DEVICE auto Finder(bool is_value) const {
+    const Vectors all{is_value ? Values() : Keys(),
+                      is_value ? params_.value_page_stride : params_.key_page_stride,
+                      is_value ? params_.strides.v.token : params_.strides.k.token};
+    return [&params = params_, all, sequence = patch_.get().sequence](int key) -> Address {
+      if (!params.is_paged) return all.data + key * all.token;
+      return params.paging.Find(all, params.paging.PageOf<DeviceReader>(sequence, key), key, 0);
+    };
+  }
+  RINGFOLD_DEVICE int ToScale(bool is_value) const {
+    return params_.format.ToScale(patch_.KvHeadOf(head_), is_value);
+  }
+
+  // Whether the band leaves all of `count` keys to all the queries.
+  RINGFOLD_DEVICE bool Covers(int key, int count) const {
+    if (kIsPlain || params_.paging.world == 1) return band_.Covers(key, count);
+    return key + count <= band_.end && band_.Allows(band_.tokens - 1, PositionOf(key)) &&
+           band_.Allows(0, PositionOf(key + count - 1));
+  }
+
   // Padding is never loaded, so whatever it holds cannot reach a result.
   RINGFOLD_DEVICE bool IsPresent(int key) const {
     return key < band_.end && (kIsPlain || !patch_.IsPadding(key));
@@ -64,8 +85,11 @@ class QueryTile {
 
   // From a dot product to a score, with every rule. A hidden key gets -inf.
   RINGFOLD_DEVICE float Score(float dot, int row, int key) const {
-    if (!Has(row) || !band_.Holds(row / fold(), key)) return kNegativeInfinity;
-    return patch_.Masked(patch_.Capped(dot), QueryOf(row), HeadOf(row), key);
+    if (!Has(row) || key >= band_.end) return kNegativeInfinity;
+    const int position = PositionOf(key);
+    if (!band_.Allows(row / fold(), position) || patch_.IsOffTree(QueryOf(row), position))
+      return kNegativeInfinity;
+    return patch_.Masked(patch_.Capped(dot), QueryOf(row), HeadOf(row), position);
   }
   RINGFOLD_DEVICE bool Drops(int row, int key) const {
     return patch_.Drops(QueryOf(row), HeadOf(row), key);
@@ -79,11 +103,18 @@ class QueryTile {
 
   RINGFOLD_DEVICE int fold() const { return kIsPlain ? 1 : params_.fold; }
   RINGFOLD_DEVICE int QueryOf(int row) const { return first_query_ + row / fold(); }
+  RINGFOLD_DEVICE int PositionOf(int key) const { return params_.paging.PositionOf(key); }
   RINGFOLD_DEVICE int HeadOf(int row) const { return head_ + row % fold(); }
 
   RINGFOLD_DEVICE void Enter(int queries) {
     const Patch patch = patch_.get();
     band_ = {first_query_, queries, patch.key_count, patch.lowest, patch.highest};
+    if (kIsPlain || !params_.is_paged) return;
+    // The patch's tiles are as many as the sequence with the most queries needs.
+    band_.begin = Max(patch.key_begin, params_.paging.SlotsBefore(band_.lowest));
+    band_.end = queries <= 0
+                    ? 0
+                    : Min(patch.key_count, params_.paging.SlotsBefore(queries + band_.highest));
   }
 
   const AttendParams& params_;

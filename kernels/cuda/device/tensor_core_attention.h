@@ -85,7 +85,7 @@ class TensorCoreAttention {
             values = tile_.Values() + band.begin * params_.strides.v.token;
     FetchKeys(keys, band.begin);
     for (int key = band.begin; key < band.end; key += kKeys) {
-      WaitForCopies();
+      WaitFor</*kIsValue=*/false>();
       SyncBlock();  // K is here, and every warp is done with the last V.
       FetchValues(values, key);
       keys += kKeys * params_.strides.k.token;
@@ -98,7 +98,7 @@ class TensorCoreAttention {
                            scores);
       }
 
-      WaitForCopies();
+      WaitFor</*kIsValue=*/true>();
       if (HidesKeys(key)) has_cleared_ |= ClearValues();
       SyncBlock();  // V is here, and every warp is done with K.
       if (key + kKeys < band.end) FetchKeys(keys, key + kKeys);
@@ -111,19 +111,36 @@ class TensorCoreAttention {
   }
 
   RINGFOLD_DEVICE bool HidesKeys(int key) const {
-    return (!kIsPlain && params_.has_mask) || !tile_.band().Covers(key, kKeys);
+    return (!kIsPlain && (params_.has_mask || params_.tree_mask != 0)) || !tile_.Covers(key, kKeys);
   }
 
-  // These take the address of `key`.
-  RINGFOLD_DEVICE void FetchKeys(Address keys, int key) const {
-    Fetch(kKeyBuffer, keys, params_.strides.k.token, key, params_.head_dim);
+  // These take the address of `key`, which counts only if the keys are evenly spaced.
+  RINGFOLD_DEVICE void FetchKeys(Address keys, int key) const { Fetch<false>(keys, key); }
+  RINGFOLD_DEVICE void FetchValues(Address values, int key) const { Fetch<true>(values, key); }
+
+  template <bool kIsValue>
+  RINGFOLD_DEVICE void Fetch(Address first, int key) const {
+    const int buffer = kIsValue ? kValueBuffer : kKeyBuffer,
+              size = kIsValue ? params_.value_dim : params_.head_dim;
+    const auto is_present = [&](int row) { return tile_.IsPresent(key + row); };
+    if (kIsPlain || !(params_.is_paged || params_.format.is_float8)) {
+      const int64_t stride = kIsValue ? params_.strides.v.token : params_.strides.k.token;
+      return Tile::template Fetch<kKeys>(buffer, first, stride, size, is_present);
+    }
+    const auto find = tile_.Finder(kIsValue);
+    Tile::template FetchStored<kKeys>(
+        buffer, [&](int row) { return find(key + row); }, size, tile_.ToScale(kIsValue),
+        is_present);
   }
-  RINGFOLD_DEVICE void FetchValues(Address values, int key) const {
-    Fetch(kValueBuffer, values, params_.strides.v.token, key, params_.value_dim);
-  }
-  RINGFOLD_DEVICE void Fetch(int buffer, Address first, int64_t stride, int key, int size) const {
-    Tile::template Fetch<kKeys>(buffer, first, stride, size,
-                                [&](int row) { return tile_.IsPresent(key + row); });
+
+  // Until what this thread fetched is there, in 16 bits.
+  template <bool kIsValue>
+  RINGFOLD_DEVICE void WaitFor() const {
+    WaitForCopies();
+    if (kIsPlain || !params_.format.is_float8) return;
+    Tile::template WidenCodes<kKeys>(kIsValue ? kValueBuffer : kKeyBuffer,
+                                     kIsValue ? params_.value_dim : params_.head_dim,
+                                     tile_.ToScale(kIsValue));
   }
 
   RINGFOLD_DEVICE bool ClearValues() const {
@@ -156,7 +173,7 @@ class TensorCoreAttention {
         Scores seen = {};
         Mask(seen, key + WarpKey());
         ForEachElement(seen, [](float& s, int, int) { s = s == kNegativeInfinity ? 0 : 1; });
-        WaitForCopies();
+        WaitFor</*kIsValue=*/true>();
         Tile::template MarkNonFinite<kKeys>(kValueBuffer, negative);
         SyncBlock();  // The marks are here.
         AddValues(seen);
@@ -176,7 +193,7 @@ class TensorCoreAttention {
   // Turns dot products into scores in base 2.
   RINGFOLD_DEVICE void Mask(Scores& scores, int key) const {
     const TileBand& band = tile_.band();
-    const bool is_covered = band.Covers(key, Shape::kWarpColumns);
+    const bool is_covered = tile_.Covers(key, Shape::kWarpColumns);
     if (!kIsPlain && (params_.has_extras || !is_covered)) {
       return ForEachElement(scores, [&](float& s, int r, int offset) {
         s = RoundedProduct(kLog2E, tile_.Score(s, RowOf(r), key + FragmentColumn(offset)));

@@ -71,6 +71,37 @@ class Tiles {
     });
   }
 
+  // The same for keys or values, which are in 8 bits if `to_scale` is not 0. A chunk's place then
+  // gets its codes, and the word that holds its scale, until WidenCodes.
+  template <int kRows, typename AddressOf, typename IsPresent>
+  static RINGFOLD_DEVICE void FetchStored(int buffer, AddressOf address_of, int size, int to_scale,
+                                          IsPresent is_present) {
+    ForEachChunk<kRows, kSomeUnrolled>([&](int row, int offset) {
+      const bool present = 8 * Chunk() < size && is_present(row);
+      const Address from = address_of(present ? row : 0);
+      const int chunk = present ? Chunk() : 0;
+      if (to_scale == 0) return CopyAsync(buffer + offset, from + 16 * chunk, present);
+      CopyAsync<8>(buffer + offset, from + 8 * chunk, present);
+      CopyAsync<4>(buffer + offset + 8, from + to_scale / 4 * 4, present);
+    });
+  }
+
+  // For what this thread fetched. Nothing is rounded.
+  template <int kRows>
+  static RINGFOLD_DEVICE void WidenCodes(int buffer, int /*size*/, int to_scale) {
+    ForEachChunk<kRows, kSomeUnrolled>([&](int, int offset) {
+      const auto stored = LoadShared<Bundle<uint32_t, 4>>(buffer + offset);
+      const auto scale = static_cast<uint8_t>(stored.at[2] >> to_scale % 4 * 8);
+      const auto element = [&](int i) {
+        return DecodeFloat8(static_cast<uint8_t>(stored.at[i / 4] >> i % 4 * 8), scale);
+      };
+      Bundle<uint32_t, 4> chunk;
+      RINGFOLD_UNROLL
+      for (int i = 0; i < 4; ++i) chunk.at[i] = Pack<kType>(element(2 * i), element(2 * i + 1));
+      StoreShared(buffer + offset, chunk);
+    });
+  }
+
   // Zeroes the infinities and NaNs among what this thread fetched. Returns whether there were any.
   template <int kRows>
   static RINGFOLD_DEVICE bool ClearNonFinite(int buffer) {
@@ -164,6 +195,7 @@ class Tiles {
 
  private:
   static constexpr int kChunks = kDim / 8, kRowsPerPass = kThreads / kChunks;
+  static constexpr int kSomeUnrolled = 2;  // More chunks at a time would spill registers.
   static_assert(kChunks % 8 == 0 && kThreads % kChunks == 0);
 
   static RINGFOLD_DEVICE int Chunk() { return ThreadIndex() % kChunks; }
@@ -177,11 +209,11 @@ class Tiles {
   }
 
   // Calls visit(row, offset in the tile) for this thread's chunks.
-  template <int kRows, typename Visitor>
+  template <int kRows, int kUnrolled = kRows, typename Visitor>
   static RINGFOLD_DEVICE void ForEachChunk(Visitor visit) {
     static_assert(kRows % kRowsPerPass == 0);
     const int first = ThreadIndex() / kChunks;
-    RINGFOLD_UNROLL
+    RINGFOLD_UNROLL_BY(kUnrolled)
     for (int below = 0; below < kRows; below += kRowsPerPass) {
       // The swizzle repeats every eight rows.
       visit(first + below, Swizzled(first + below % 8, Chunk()) + below / 8 * 8 * kRowBytes);

@@ -50,6 +50,24 @@ class WideTiles {
     });
   }
 
+  template <int kRows, typename AddressOf, typename IsPresent>
+  static RINGFOLD_DEVICE void FetchStored(int buffer, AddressOf address_of, int size, int to_scale,
+                                          IsPresent is_present) {
+    ForEachPanel<kRows>(buffer, size, [&](int panel, int first) {
+      const int skipped = to_scale == 0 ? 2 * first : first;
+      Panel::template FetchStored<kRows>(
+          panel, [&](int row) { return address_of(row) + skipped; }, size - first,
+          to_scale == 0 ? 0 : to_scale - skipped, is_present);
+    });
+  }
+
+  template <int kRows>
+  static RINGFOLD_DEVICE void WidenCodes(int buffer, int size, int to_scale) {
+    ForEachPanel<kRows>(buffer, size, [&](int panel, int) {
+      Panel::template WidenCodes<kRows>(panel, size, to_scale);
+    });
+  }
+
   template <int kRows>
   static RINGFOLD_DEVICE bool ClearNonFinite(int buffer, int size) {
     bool found = false;

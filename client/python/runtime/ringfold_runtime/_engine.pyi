@@ -30,6 +30,17 @@ class Plan:
     """For a merge: where each tensor lies in the workspace, as [tokens, heads, row]."""
     outputs: dict[int, tuple[int, int]]
 
+# A context's type, KV heads, head sizes, whether it is latent and in 8 bits, and page_tokens.
+_Pages: TypeAlias = tuple[int, int, int, int, bool, bool, int]
+
+def complete(pages: _Pages, keep_tokens: int | None, /) -> tuple[int, int]:
+    """Checks them, and gives page_tokens and the bytes of a token."""
+
+class Step:
+    """It holds the addresses of its arrays, which the caller must keep alive."""
+
+    workspace_bytes: int
+
 class Rank:
     """A device is a GPU's index, or -1 for the host."""
 
@@ -66,5 +77,16 @@ class Rank:
         has_timeline: bool,
         /,
     ) -> list[tuple[bool, str, int, float, float]]: ...
+    def plan_step(
+        self,
+        device: int,
+        settings: object,
+        arrays: _Arrays,
+        most_queries: int,
+        most_appended: int,
+        pages: _Pages | None,
+        /,
+    ) -> Step: ...
+    def run_step(self, step: Step, workspace: object, stream: int, poll: _Poll, /) -> None: ...
     def finish(self) -> None: ...
     def fail(self, reason: str, /) -> None: ...

@@ -5,7 +5,7 @@ from typing import Any, Self, TypeVar, Unpack
 
 from ringfold import _calls, _context_calls, _options
 from ringfold._connection import DEFAULT_RETRIES, Connection, Patience
-from ringfold._context import AsyncContext, Context
+from ringfold._context import AsyncContext, Context, RemoteContext
 from ringfold._options import (
     AttentionOptions,
     CallOptions,
@@ -97,7 +97,7 @@ class Client(_Base):
 
     def open_context(self, info: ContextInfo) -> Context:
         """A handle of a context that exists, from `contexts` or another handle's `info`."""
-        return Context(self._connection, info)
+        return RemoteContext(self._connection, info)
 
     def step(
         self,

@@ -1,13 +1,13 @@
 """What each call of the ContextService sends, and what it makes of the replies."""
 
 import dataclasses
+import itertools
 import os
 from collections.abc import Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
-from ringfold import _options, _paths, _replies
+from ringfold import _options, _paths, _replies, _steps
 from ringfold._connection import Attempt, Call, Connection
-from ringfold._errors import InvalidArgumentError
 from ringfold._replies import ContextInfo, Result
 from ringfold._request import Protocol, Request
 from ringfold._schema import Method
@@ -29,6 +29,7 @@ class Handle:
             raise _options.invalid("info", info, "a ringfold.ContextInfo")
         self._connection, self._info, self._length = connection, info, info.length
         self._unsettled = b""  # The retry key of a step that may or may not have been applied.
+        self._draft: _steps.Draft | None = None
 
     @property
     def id(self) -> str:
@@ -41,11 +42,8 @@ class Handle:
 
     @property
     def info(self) -> ContextInfo:
-        """With the present `length`. Its `bytes`, `evicted` and `idle_seconds` are as last heard."""
+        """With the present `length`. `bytes`, `evicted` and `idle_seconds` are as last heard."""
         return dataclasses.replace(self._info, length=self._length)
-
-    def __repr__(self) -> str:
-        return f"<ringfold.{type(self).__name__} of {self._length} tokens>"
 
 
 def _describing(
@@ -57,16 +55,20 @@ def _describing(
     return Call(run, options, replica)
 
 
-def create(
-    kv_heads: int, head_dim: int, dtype: Any, options: _options.ContextOptions
-) -> Call[ContextInfo]:
+def creation(kv_heads: int, head_dim: int, dtype: Any, options: _options.ContextOptions) -> Any:
     _options.check_names(options, _options.ContextOptions)
     request = _CREATE.request()
     request.spec.dtype = _options.dtype("dtype", dtype)
     request.spec.kv_heads = _options.integer("kv_heads", kv_heads)
     request.spec.head_dim = _options.integer("head_dim", head_dim)
     _options.fill(request.spec, options)
-    return _describing(_CREATE, request, options)
+    return request
+
+
+def create(
+    kv_heads: int, head_dim: int, dtype: Any, options: _options.ContextOptions
+) -> Call[ContextInfo]:
+    return _describing(_CREATE, creation(kv_heads, head_dim, dtype, options), options)
 
 
 def list_all(options: _options.CallOptions) -> Call[list[ContextInfo]]:
@@ -88,6 +90,8 @@ def _truncate(context: Handle, length: int, attempt: Attempt, only_retry_key: by
     )
     context._info = _replies.read(ContextInfo, attempt.unary(_TRUNCATE, request).context)
     context._length, context._unsettled = context._info.length, b""
+    if not only_retry_key:
+        context._draft = None
 
 
 def truncate(context: Handle, length: int, options: _options.CallOptions) -> Call[None]:
@@ -109,86 +113,49 @@ def drop(context: Handle, options: _options.CallOptions) -> Call[object]:
     return Call(lambda x: x.unary(_DROP, request), options, context._info.replica_address)
 
 
-def _tokens(request: Request, name: str) -> int:
-    if len(shape := request.shapes.get(name, (0, 0, 0))) != 3:
-        raise InvalidArgumentError(f"{name} has shape {list(shape)}; expected [tokens, heads, dim]")
-    return shape[0]
-
-
-def _counts(name: str, given: Sequence[int] | None, tokens: int, contexts: int) -> list[int]:
-    if given is None and tokens % contexts:
-        raise InvalidArgumentError(
-            f"{tokens} tokens do not divide among {contexts} contexts; expected {name}="
-        )
-    counts = [tokens // contexts] * contexts if given is None else _options.integers(name, given)
-    if len(counts) != contexts:
-        raise _options.invalid(name, given, f"one count for each of {contexts} contexts")
-    return counts
-
-
-def _replica(contexts: Sequence[Handle]) -> str:
+def _handles(contexts: object) -> Sequence[Handle]:
     if not isinstance(contexts, Sequence) or not all(isinstance(x, Handle) for x in contexts):
-        raise _options.invalid("contexts", contexts, "a list of contexts")
-    if len(replicas := {context._info.replica_address for context in contexts}) != 1:
+        raise _options.invalid("contexts", contexts, "a list of contexts of a client")
+    if len({context._info.replica_address for context in contexts}) != 1:
         raise _options.invalid("contexts", contexts, "at least one, and all of one replica")
-    return replicas.pop()
+    return contexts
 
 
 def step(
-    contexts: Sequence[Handle],
+    given: Sequence[object],
     qkv: tuple[A | None, A | None, A | None],
     appended: Sequence[int] | None,
     queries: Sequence[int] | None,
     options: _options.StepOptions,
 ) -> Call[Result[A]]:
     _options.check_names(options, _options.StepOptions)
-    replica = _replica(contexts)
-    if not (tensors := {name: x for name, x in zip("qkv", qkv, strict=True) if x is not None}):
-        raise InvalidArgumentError("a step has no tensors; expected q, or k and v, or all three")
+    contexts = _handles(given)
+    tensors = _steps.tensors(qkv)
     model = next(iter(tensors.values()))
     request = Request(_STEP, {**tensors, **_options.tensors(options)}, options)
-    query_tokens, key_tokens = _tokens(request, "q"), _tokens(request, "k")
-    appended = _counts("appended", appended, key_tokens, len(contexts))
-    if queries is None and query_tokens == key_tokens:
-        queries = appended
-    else:
-        queries = _counts("queries", queries, query_tokens, len(contexts))
+    appended, queries = _steps.counts(request.shapes, len(contexts), appended, queries)
 
-    header, lengths = request.header, []
+    header, starts = request.header, [context.length for context in contexts]
     request.value_dim = contexts[0]._info.spec.value_dim
     header.travel = _options.travel(options.get("travel"))
     header.retry_key = os.urandom(16)
     for context, keys, rows in zip(contexts, appended, queries, strict=True):
-        length = context.length
-        header.contexts.add(id=context.id, expected_length=length, appended=keys, queries=rows)
-        if keys:
-            lengths.append((context, length + keys))
+        header.contexts.add(
+            id=context.id, expected_length=context.length, appended=keys, queries=rows
+        )
 
     def run(attempt: Attempt) -> Result[A]:
         for context, part in zip(contexts, header.contexts, strict=True):
             if context._unsettled not in (b"", header.retry_key):
                 _truncate(context, context.length, attempt, context._unsettled)
             part.expected_version = context._info.version
-        for context, _ in lengths:
+        for context in itertools.compress(contexts, appended):
             context._unsettled = header.retry_key
         reply = _paths.run(request, attempt)
-        for context, length in lengths:
-            context._length, context._unsettled = length, b""
+        drafts = _steps.drafts(tensors, starts, appended, options)
+        for context, start, keys, draft in zip(contexts, starts, appended, drafts, strict=True):
+            if keys:
+                context._length, context._unsettled, context._draft = start + keys, b"", draft
         return reply.result(model)
 
-    return Call(run, options, replica)
-
-
-def append(context: Handle, k: A, v: A | None, options: _options.PathOptions) -> Call[Result[A]]:
-    _options.check_names(options, _options.PathOptions)
-    return step([context], (None, k, v), None, None, cast(_options.StepOptions, options))
-
-
-def attend(context: Handle, q: A, options: _options.StepOptions) -> Call[Result[A]]:
-    return step([context], (q, None, None), None, None, options)
-
-
-def extend(context: Handle, qkv: tuple[A, A, A | None], options: _options.StepOptions) -> Call[Result[A]]:
-    if options.get("causal") is None:
-        options = {**options, "causal": True}
-    return step([context], qkv, None, None, options)
+    return Call(run, options, contexts[0]._info.replica_address)

@@ -5,18 +5,39 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeVar, Unpack
 
-from ringfold import _bootstrap, _calls, _gpu_tensors, _options, _ranks, _session
+from ringfold import (
+    _bootstrap,
+    _calls,
+    _engine_contexts,
+    _gpu_tensors,
+    _options,
+    _places,
+    _ranks,
+    _session,
+    _settings,
+    _steps,
+)
 from ringfold._connection import Patience
+from ringfold._context import Context
 from ringfold._engine_calls import AttendCall, MergeCall
 from ringfold._errors import CancelledError, FailedPreconditionError
-from ringfold._options import MergeOptions, Order, RankOptions
-from ringfold._replies import Gradients, Result
+from ringfold._options import (
+    CallOptions,
+    ContextOptions,
+    MergeOptions,
+    Order,
+    RankOptions,
+    StepOptions,
+)
+from ringfold._paged_calls import CallersCall, PagedCall
+from ringfold._replies import ContextInfo, Gradients, Result
 from ringfold._session import Session, Watch
 
 A = TypeVar("A")
+C = TypeVar("C", bound=PagedCall)
 
 _ALONE = _bootstrap.Links([], on_one_host=True, neighbours=1)
 _HOLDING = "order", "ranges", "kv_ranges", "share"
@@ -64,6 +85,7 @@ class Engine(_ranks.Rank):
         links = _bootstrap.connect(self.group, self.rank, self.world) if self.world > 1 else _ALONE
         self.threads = int(threads or min(_default_threads(links.neighbours), most))
         self._merger = Engine(self.threads, kernel="ringfold") if self.world > 1 else None
+        self._contexts = _engine_contexts.Contexts()
         self._start(links)
 
     def _start(self, links: _bootstrap.Links) -> None:
@@ -92,6 +114,48 @@ class Engine(_ranks.Rank):
             call.run()
         return call.result(tensors["out.0"])
 
+    def context(
+        self, *, kv_heads: int, head_dim: int, dtype: Any, **options: Unpack[ContextOptions]
+    ) -> Context:
+        """As `Client.context`. Its pages are on the device of the first tensors that it is given.
+
+        In a group they are dealt to the ranks in turn. Every rank makes the same calls on it, with
+        the same whole tensors, and gets the same results.
+        """
+        with self._turn():
+            return _engine_contexts.create(self, kv_heads, head_dim, dtype, options)
+
+    def contexts(self, **options: Unpack[CallOptions]) -> list[ContextInfo]:
+        """Those that have not been dropped or collected."""
+        _options.check_names(options, CallOptions)
+        with self._turn():
+            return [context.info for context in self._contexts.alive()]
+
+    def open_context(self, info: ContextInfo) -> Context:
+        return self._contexts.find(info)
+
+    def step(
+        self,
+        contexts: Sequence[Context],
+        q: A | None = None,
+        k: A | None = None,
+        v: A | None = None,
+        *,
+        appended: Sequence[int] | None = None,
+        queries: Sequence[int] | None = None,
+        **options: Unpack[StepOptions],
+    ) -> Result[A]:
+        """As `Client.step`."""
+
+        def make() -> _engine_contexts.ContextCall:
+            watch, given = self._watch_for(options), _steps.tensors((q, k, v))
+            return _engine_contexts.ContextCall(
+                self, self._session, watch, contexts, given, (appended, queries), options
+            )
+
+        with self._turn():
+            return self._run_paged(make).keep()
+
     def all_gather(self, value: Any) -> list[Any]:
         with self._turn():
             return super().all_gather(value)
@@ -105,7 +169,11 @@ class Engine(_ranks.Rank):
         with self._lock:
             if self._merger is not None:
                 self._merger.close()
-            self._close()
+            try:
+                self._close()
+            finally:
+                for context in self._contexts.alive():
+                    context.drop()
 
     def __repr__(self) -> str:
         return f"<ringfold.Engine, rank {self.rank} of {self.world}>"
@@ -149,6 +217,8 @@ class Engine(_ranks.Rank):
     def _attend_together(self, tensors: Mapping[str, object], options: RankOptions) -> AttendCall:
         """What goes wrong on one rank before the run is an error on all, and ends only the call."""
         call: AttendCall
+        said: list[Any] = []
+        sharding = _ranks.Sharding()
 
         def describe() -> _ranks.Statement:
             nonlocal call
@@ -161,15 +231,59 @@ class Engine(_ranks.Rank):
             call.prepare(sharding, drawn_seed=said[0][2])
             return {"the call": "a run", "the strategy": call.strategy()}, None
 
-        has_agreed = False
-        try:
+        def agree() -> None:
+            nonlocal said, sharding
             terms, said = self._agree(describe)
             sharding = _ranks.sharding(terms, said)
             self._agree(prepare)
-            has_agreed = True
+
+        self._run_together(agree, lambda: call.run())
+        return call
+
+    def _step_on_cache(
+        self, tensors: Mapping[str, Any], options: Mapping[str, Any], most: tuple[int, int]
+    ) -> tuple[Any, Any]:
+        """For the drop-ins. `most` is the queries and the appended tokens of one sequence."""
+
+        def make() -> CallersCall:
+            place, settings = _places.of(tensors["q"]), _settings.read(options)
+            call = CallersCall(self._session, self._watch_for(options), place, settings)
+            call.take(tensors)
+            call.most_queries, call.most_appended = most
+            return call
+
+        with self._turn():
+            call = self._run_paged(make)
+        return call.out, call.lse
+
+    def _run_paged(self, make: Callable[[], C]) -> C:
+        if self.world == 1:
+            call = make()
+            call.prepare()
             call.run()
+            return call
+
+        def describe() -> _ranks.Statement:
+            nonlocal call
+            call = make()
+            return call.terms(), None
+
+        def prepare() -> _ranks.Statement:
+            call.prepare()
+            return {"the call": "a run"}, None
+
+        self._run_together(
+            lambda: (self._agree(describe), self._agree(prepare)), lambda: call.run()
+        )
+        return call
+
+    def _run_together(self, agree: Callable[[], object], run: Callable[[], None]) -> None:
+        has_agreed = False
+        try:
+            agree()
+            has_agreed = True
+            run()
         except BaseException as error:
             if has_agreed or not isinstance(error, Exception):  # The others would wait in vain.
                 self._session.native.fail(repr(error))
             raise
-        return call

@@ -1,12 +1,11 @@
 """The drop-ins for FlashAttention-2, and what those for its relatives share with them."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
-from ringfold import _arguments, _autograd
+from ringfold import _arguments, _autograd, _kvcache
 from ringfold._arguments import check_axes
 from ringfold._errors import InvalidArgumentError, UnsupportedError
 from ringfold._ranks import Attender
@@ -63,7 +62,7 @@ def _flash(
     out, lse = attend(_autograd.choose(client), qkv, boundaries, window_size, options)
     if not return_attn_probs:
         return out
-    return out, lse.masked_fill(lse == -math.inf, math.inf), out.new_empty(0)
+    return out, _kvcache.with_infinite_lse(lse), out.new_empty(0)
 
 
 def flash_attn_func(
@@ -156,9 +155,21 @@ def flash_attn_varlen_func(
 
     Tensors are [tokens, heads, dim], and lse is [heads, tokens]. Tokens after the last boundary are
     padding and are not sent: their out and gradients are zero, and their lse is +inf.
+
+    With `block_table`, k and v are caches as in `flash_attn_with_kvcache`, without gradients.
     """
     if block_table is not None:
-        raise UnsupportedError("block_table is set, but Ringfold takes no paged keys")
+        if dropout_p:
+            raise UnsupportedError(
+                "block_table and dropout_p are both set; a cache takes no dropout"
+            )
+        tensors = {"q": q, "k": None, "k_cache": k, "v_cache": v, "block_table": block_table}
+        tensors |= {"cu_seqlens_q": cu_seqlens_q, "alibi_slopes": alibi_slopes}
+        options = _kvcache.rules(softmax_scale, causal, window_size, softcap)
+        out, lse = _kvcache.attend_varlen(client, tensors, cu_seqlens_k, max_seqlen_q, options)
+        return (
+            (out, _kvcache.with_infinite_lse(lse), out.new_empty(0)) if return_attn_probs else out
+        )
     boundaries = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
     rules = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs
     return _flash(client, (q, k, v), boundaries, rules)

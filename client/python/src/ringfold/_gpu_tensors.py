@@ -51,5 +51,9 @@ class Stream:
         with contextlib.nullcontext() if is_current else self.current():
             return bool(torch.cuda.is_current_stream_capturing())
 
+    def claim(self, tensor: Any) -> None:
+        """Keeps the allocator from using a tensor's memory again before this stream is past it."""
+        tensor.record_stream(self._stream)
+
     def wait_for(self, other: "Stream") -> None:
         self._stream.wait_stream(other._stream)

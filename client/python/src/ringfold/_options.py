@@ -79,8 +79,9 @@ class AttentionTensors(_HeadTensors, total=False):
     """Broadcasts to [B,Hq,Sq,Sk]. Bool: true is visible. Floating: added to the score."""
 
 
+_TENSORS = frozenset({*AttentionTensors.__annotations__, "tree_mask"})
 # The tensors whose contents shape a plan.
-SMALL_TENSORS = frozenset(AttentionTensors.__annotations__) - {"attn_mask"}
+SMALL_TENSORS = _TENSORS - {"attn_mask"}
 
 
 class _ScoreOptions(_HeadTensors, PathOptions, _ResultOptions, total=False):
@@ -98,6 +99,8 @@ class StepOptions(_ScoreOptions, total=False):
 
     travel: Literal["auto", "queries", "keys"] | None
     """What crosses between the workers. By default, whichever is predicted to be faster."""
+    tree_mask: TensorLike
+    """Bool [Tq,T]: which of the T tokens appended to its context each query may see."""
 
 
 class AttentionOptions(AttentionTensors, _ScoreOptions, _LayoutOptions, total=False):
@@ -143,6 +146,8 @@ class ContextOptions(CallOptions, total=False):
     """Memory is taken, and dealt to the workers in turn, in pages of this many tokens."""
     latent: bool | None
     """V is the first `value_dim` elements of K, and is stored once. Steps then take no `v`."""
+    storage: Literal["float8_e4m3"] | None
+    """K and V are kept in 8 bits, with scales. Calls still take and give `dtype`."""
     keep_tokens: int | None
     """Only so many tokens before a step need be kept. A call that would see others is refused."""
     ttl_seconds: float | None
@@ -237,6 +242,11 @@ def _lse_base(name: str, value: object) -> int:
     return _choice(name, str(value), {"e": bases["e"], "2": bases["two"]})
 
 
+def _storage(name: str, value: object) -> int:
+    choices = _schema.enum("Storage").items()
+    return _choice(name, value, {spelt.replace("-", "_"): number for spelt, number in choices})
+
+
 def dtype(name: str, value: object) -> int:
     try:
         return _choice(name, _arrays.dtype_name(value), _schema.enum("DataType"))
@@ -260,6 +270,7 @@ _FIELDS: dict[str, Callable[[str, object], dict[str, object]]] = {
     "value_dim": lambda n, v: {n: integer(n, v)},
     "page_tokens": lambda n, v: {n: integer(n, v)},
     "latent": lambda n, v: {n: flag(n, v)},
+    "storage": lambda n, v: {n: _storage(n, v)},
     "keep_tokens": lambda n, v: {n: integer(n, v)},
     "ttl_seconds": lambda n, v: {n: number(n, v)},
     "layout": lambda n, v: {"format": {n: _choice(n, v, _schema.enum("Layout"))}},
@@ -269,6 +280,9 @@ _FIELDS: dict[str, Callable[[str, object], dict[str, object]]] = {
     "timeline": lambda n, v: {"reporting": {n: flag(n, v)}},
     "progress": lambda n, v: {"reporting": {n: True}},
 }
+
+
+_PLAIN = bool, float, str, type(None)
 
 
 def check_names(given: Iterable[str], keywords: type) -> None:
@@ -288,7 +302,16 @@ def fill(message: Any, given: Mapping[str, object]) -> None:
             message.MergeFrom(type(message)(**_FIELDS[name](name, value)))
 
 
+def plain_key(given: Mapping[str, object]) -> str | None:
+    """All that `fill` would take of the keywords, unless some are more than plain values."""
+    taken = [pair for pair in given.items() if pair[0] in _FIELDS]
+    for _, value in taken:
+        parts = value if type(value) is tuple or type(value) is list else (value,)
+        if not all(type(x) in _PLAIN or (type(x) is int and abs(x) < 2**64) for x in parts):
+            return None
+    return repr(taken)
+
+
 def tensors(given: Mapping[str, object]) -> dict[str, object]:
     """The keywords that are tensors."""
-    names = AttentionTensors.__annotations__
-    return {name: value for name, value in given.items() if name in names and value is not None}
+    return {name: x for name, x in given.items() if name in _TENSORS and x is not None}

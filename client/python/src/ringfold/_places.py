@@ -8,6 +8,8 @@ import numpy as np
 from ringfold import _arrays, _gpu_tensors
 from ringfold._errors import InvalidArgumentError
 
+_LINE = 64
+
 
 def _without_repeats(x: Any, strides: Sequence[int]) -> Any:
     """So that a copy of a broadcast view is no larger than what it views."""
@@ -44,6 +46,16 @@ class Host:
     def export(self, x: Any) -> object:
         return _arrays.bits(x)
 
+    def send(self, x: Any) -> Any:
+        """A small, dense NumPy array, on the device. It does not wait."""
+        return x
+
+    def page(self, size: int) -> tuple[Any, int]:
+        """Bytes that begin a cache line, and their address."""
+        memory = np.empty(size + _LINE, np.uint8)
+        skipped = -(address := memory.ctypes.data) % _LINE
+        return memory[skipped : skipped + size], address + skipped
+
 
 class Gpu:
     """Memory comes from PyTorch's allocator, and work goes on its current stream."""
@@ -71,6 +83,13 @@ class Gpu:
 
     def empty(self, shape: Sequence[int], dtype: str) -> Any:
         return self.current.empty(tuple(shape), dtype)
+
+    def send(self, x: Any) -> Any:
+        return self.empty(x.shape, x.dtype.name).copy_(_arrays.to_torch(x), non_blocking=True)
+
+    def page(self, size: int) -> tuple[Any, int]:
+        memory = self.empty((size,), "uint8")
+        return memory, memory.data_ptr()
 
 
 HOST = Host()

@@ -167,6 +167,11 @@ class ContextSpec:
     ttl_seconds: float
     latent: bool = False
     keep_tokens: int | None = None
+    storage: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.storage is not None:  # It is spelt as types are.
+            object.__setattr__(self, "storage", self.storage.replace("-", "_"))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -186,7 +191,7 @@ class ContextInfo:
 class _Report:
     """What the results of every call tell."""
 
-    _summary: Summary | bytes  # Serialized until it is first read.
+    _summary: Summary | bytes | Callable[[], Summary]  # Made when it is first read.
     path: str = "routed"
     """The way that the tensors took: "routed", "direct", "shared" or "device"; or "engine"."""
 
@@ -194,6 +199,8 @@ class _Report:
     def summary(self) -> Summary:
         if isinstance(summary := self._summary, bytes):
             self._summary = summary = read(Summary, _SUMMARY.FromString(summary))
+        elif callable(summary):
+            self._summary = summary = summary()
         return summary
 
 
@@ -203,7 +210,7 @@ class Result(_Report, tuple[A, A]):
     travel: str | None = None
     """For a step of contexts: "queries" or "keys", whichever crossed between the workers."""
 
-    def __new__(cls, out: A, lse: A, summary: Summary | bytes) -> Self:
+    def __new__(cls, out: A, lse: A, summary: Summary | bytes | Callable[[], Summary]) -> Self:
         result = super().__new__(cls, (out, lse))
         result._summary = summary
         return result

@@ -91,14 +91,7 @@ class Session:
         has_timeline: bool,
     ) -> tuple[Span, ...]:
         if isinstance(place, _places.Gpu):
-            latest, self._latest[place.device] = self._latest[place.device], place
-            is_captured = place.current.is_capturing()
-            kept.is_captured |= is_captured
-            self._is_captured |= is_captured
-            assert isinstance(latest, _places.Gpu)
-            # All plans share one scratch memory. A capture cannot wait for work outside it.
-            if latest.stream != place.stream and latest.current.is_capturing() == is_captured:
-                place.current.wait_for(latest.current)
+            kept.is_captured |= self.follow(place)
         memory = place.export(workspace)
         spans = self.native.run(
             kept.plan, tensors, memory, place.stream, watch.compute, has_timeline
@@ -106,6 +99,17 @@ class Session:
         watch.report(1.0)
         fields = "communication", "name", "round", "begin", "end"
         return tuple(Span(rank=self.rank, **dict(zip(fields, x, strict=True))) for x in spans)
+
+    def follow(self, place: _places.Gpu) -> bool:
+        """Orders the place's stream after the engine's earlier work. True if it is capturing."""
+        latest, self._latest[place.device] = self._latest[place.device], place
+        is_captured = place.current.is_capturing()
+        self._is_captured |= is_captured
+        assert isinstance(latest, _places.Gpu)
+        # All plans share one scratch memory. A capture cannot wait for work outside it.
+        if latest.stream != place.stream and latest.current.is_capturing() == is_captured:
+            place.current.wait_for(latest.current)
+        return is_captured
 
     def close(self) -> None:
         """Raises if work that was queued on a GPU has failed, since no later call can."""

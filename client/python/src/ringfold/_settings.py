@@ -1,6 +1,5 @@
 """A call's keywords that are not tensors, checked as the client checks them, as plain values."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -30,13 +29,15 @@ class Settings(NamedTuple):
     rows: int | None = None
 
 
+_MOST_KNOWN = 256
+_known: dict[str | None, Settings] = {}
+
+
 def _given(message: Any, name: str, default: Any = None) -> Any:
     return getattr(message, name) if message.HasField(name) else default
 
 
-@functools.lru_cache(256)
-def _read(is_merge: bool, serialized: bytes) -> Settings:
-    x = (_MERGE if is_merge else _ATTEND).FromString(serialized)
+def _read(is_merge: bool, x: Any) -> Settings:
     settings = Settings(
         _schema.enum_name("Layout", x.format.layout) or "bshd",
         _schema.enum_name("LseLayout", x.format.lse_layout) or "bhs",
@@ -60,6 +61,13 @@ def _read(is_merge: bool, serialized: bytes) -> Settings:
 
 
 def read(options: Mapping[str, object], *, is_merge: bool = False) -> Settings:
-    message = _MERGE() if is_merge else _ATTEND()
-    _options.fill(message, options)
-    return _read(is_merge, message.SerializeToString())
+    key = None if is_merge else _options.plain_key(options)
+    if (settings := _known.get(key)) is None:
+        message = _MERGE() if is_merge else _ATTEND()
+        _options.fill(message, options)
+        settings = _read(is_merge, message)
+        if key is not None:
+            if len(_known) >= _MOST_KNOWN:
+                _known.clear()
+            _known[key] = settings
+    return settings

@@ -13,12 +13,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ringfold import _arguments, _autograd, _flash, _handles, _options
+from ringfold import _arguments, _autograd, _flash, _handles, _kvcache, _options
 from ringfold._arguments import check_axes
 from ringfold._errors import InvalidArgumentError, UnsupportedError
 from ringfold._ranks import Attender
 
-__all__ = ["flash_attn_func", "flash_attn_qkvpacked_func", "flash_attn_varlen_func"]
+__all__ = [
+    "flash_attn_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_with_kvcache",
+]
 
 
 def _joined(q: Tensor, k: Tensor, v: Tensor, qv: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
@@ -33,6 +38,12 @@ def _joined(q: Tensor, k: Tensor, v: Tensor, qv: Tensor | None) -> tuple[Tensor,
     return torch.cat([q, qv], -1), torch.cat([k, v], -1), v
 
 
+def _refuse_descales(descales: Sequence[Tensor | None]) -> None:
+    for name, descale in zip("qkv", descales, strict=True):
+        if descale is not None:
+            raise UnsupportedError(f"{name}_descale is set, but Ringfold takes no float8 inputs")
+
+
 def _attend(
     client: Attender,
     qkv: Sequence[Tensor],
@@ -41,9 +52,7 @@ def _attend(
     rules: Any,
 ) -> tuple[Tensor, Tensor]:
     (q, k, v), (scale, causal, window_size, chunk, softcap) = qkv, rules
-    for name, descale in zip("qkv", descales, strict=True):
-        if descale is not None:
-            raise UnsupportedError(f"{name}_descale is set, but Ringfold takes no float8 inputs")
+    _refuse_descales(descales)
     check_axes("[..., tokens, heads, dim]", range(3, 5), q=q, k=k, v=v)
     options = {"scale": scale, "causal": causal, "softcap": softcap}
     if (chunk := _arguments.integer("attention_chunk", chunk)) < 0:
@@ -200,3 +209,90 @@ def flash_attn_varlen_func(
         back = order.argsort()
         out, lse = out[back], lse[:, back]
     return (out, lse) if return_attn_probs else out
+
+
+def _as_latent(tensors: dict[str, Any], qv: Tensor) -> None:
+    """Makes each key its value and then itself, which is how the caches must lie already."""
+    k, v = tensors["k_cache"], tensors["v_cache"]
+    follows = k.data_ptr() == v.data_ptr() + v.shape[-1] * v.element_size()
+    if not follows or (k.shape[:-1], k.stride(), k.dtype) != (v.shape[:-1], v.stride(), v.dtype):
+        raise UnsupportedError(
+            "qv needs v_cache and k_cache to be x[..., :n] and x[..., n:] of one tensor"
+        )
+    _arguments.check_tensor("qv", qv)
+    if qv.shape != (*tensors["q"].shape[:-1], v.shape[-1]):
+        raise InvalidArgumentError(f"qv has shape {list(qv.shape)}; expected q's with the dim of v")
+    tensors["k_cache"] = v.as_strided((*v.shape[:-1], v.shape[-1] + k.shape[-1]), v.stride())
+    tensors["q"] = torch.cat([qv, tensors["q"]], -1)
+    if tensors["k"] is not None:
+        _arguments.check_tensor("v", tensors["v"])
+        if tensors["v"].shape != (*tensors["k"].shape[:-1], v.shape[-1]):
+            raise InvalidArgumentError(
+                f"v has shape {list(tensors['v'].shape)}; expected k's with the dim of v_cache"
+            )
+        tensors["k"] = torch.cat([tensors.pop("v"), tensors["k"]], -1)
+
+
+@_autograd.uncompiled
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    qv: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    page_table: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    rotary_seqlens: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    scheduler_metadata: object = None,
+    num_splits: int = 0,
+    pack_gqa: bool | None = None,
+    sm_margin: int = 0,
+    return_softmax_lse: bool = False,
+    *,
+    client: Attender | None = None,
+) -> Any:
+    """As FlashAttention-3's. `ringfold.torch.flash_attn_with_kvcache` tells of groups."""
+    engine, options = (
+        _kvcache.engine_of(client),
+        _kvcache.rules(softmax_scale, causal, window_size, softcap),
+    )
+    _refuse_descales((q_descale, k_descale, v_descale))
+    if attention_chunk:
+        raise UnsupportedError("attention_chunk is set, but a cache takes only windows")
+    sides: list[tuple[str, Any, Any]] = [("q", q, cu_seqlens_q), ("k", k, cu_seqlens_k_new)]
+    for name, x, cuts in sides:
+        if cuts is not None:
+            check_axes("[sequences + 1]", range(1, 2), **{f"the boundaries of {name}": cuts})
+            check_axes("[tokens, heads, dim]", range(3, 4), **{name: x})
+        elif name == "q" or x is not None:
+            check_axes("[batch, tokens, heads, dim]", range(4, 5), **{name: x})
+    tensors = {"q": q, "k": k, "v": v, "k_cache": k_cache, "v_cache": v_cache}
+    tensors |= {"block_table": page_table, "first_keys": cache_leftpad}
+    tensors |= {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_new": cu_seqlens_k_new}
+    sequences = len(q) if cu_seqlens_q is None else len(cu_seqlens_q) - 1
+    _kvcache.locate(engine, tensors, sequences, cache_seqlens, cache_batch_idx)
+    _kvcache.rotate(tensors, options, (rotary_cos, rotary_sin), rotary_interleaved, rotary_seqlens)
+    if qv is not None:
+        _as_latent(tensors, qv)
+    most_queries = (
+        len(q) if max_seqlen_q is None else _options.integer("max_seqlen_q", max_seqlen_q)
+    )
+    out, lse = _kvcache.step(engine, tensors, options, (most_queries, 0 if k is None else len(k)))
+    return (out, lse) if return_softmax_lse else out

@@ -3,8 +3,9 @@
     ringfold.torch.register(client)  # or an engine
     out = ringfold.torch.scaled_dot_product_attention(q, k, v, is_causal=True)
 
-Each has the signature and conventions of its original, is differentiable, compiles to one graph,
-and also takes `client=`. An argument that Ringfold cannot honour raises `UnsupportedError`.
+Each has the signature and conventions of its original, and also takes `client=`. All but those on a
+cache are differentiable, and compile to one graph. An argument that Ringfold cannot honour raises
+`UnsupportedError`.
 """
 
 from typing import Unpack
@@ -20,6 +21,7 @@ from ringfold._flash import (
     flash_attn_varlen_kvpacked_func,
     flash_attn_varlen_qkvpacked_func,
 )
+from ringfold._kvcache import flash_attn_with_kvcache
 from ringfold._ranks import Attender
 from ringfold._sdpa import scaled_dot_product_attention
 
@@ -31,6 +33,7 @@ __all__ = [
     "flash_attn_varlen_func",
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
     "register",
     "ring_flash_attn_func",
     "ring_flash_attn_kvpacked_func",
