@@ -7,6 +7,7 @@
 #include "engine/reference/self_test.h"
 #include "engine/transport/ucx_transport.h"
 #include "kernels/cpu/cpu_backend.h"
+#include "server/group/supervisor.h"
 #include "server/worker/host.h"
 
 namespace ringfold::cli {
@@ -46,16 +47,25 @@ absl::StatusOr<Placement> Place(const DeviceFlags& flags, int workers, int cpu_w
 absl::StatusOr<TestedDevice> PrepareDevice(const RankFlags& flags) {
   if (flags.device.backend == "cuda") return PrepareGpu(flags);
   SetUcxDefaults();
-  const auto open = [threads = ThreadsOf(flags.device, 1), ucx = UcxOptions{flags.loopback_only}](
+  const int threads = ThreadsOf(flags.device, 1);
+  const UcxOptions ucx{flags.loopback_only};
+  RETURN_IF_ERROR(CreateUcxTransport(ucx).status());
+  // It has a slab of its own, since the slot's may hold pages already.
+  const std::unique_ptr<Backend> tested = cpu::CreateBackend(threads);
+  RETURN_IF_ERROR(reference::CheckKernels(*tested, /*weights_are_rounded=*/false));
+  Log(LogLevel::kInfo, "kernels passed the self-test", {{"device", tested->Describe()}});
+
+  const std::string name = Supervisor::SlabName();
+  const cpu::HostSlab::Options slab{name.empty() ? -1 : Supervisor::kSlabFile,
+                                    Slab::SpaceFor(flags.memory_limit)};
+  const auto open = [threads, ucx, slab](
                         int /*rank*/, int /*world*/,
                         const std::vector<KernelTraits>&) -> absl::StatusOr<Device> {
     ASSIGN_OR_RETURN(std::unique_ptr<Transport> transport, CreateUcxTransport(ucx));
-    return Device{std::move(transport), cpu::CreateBackend(threads)};
+    return Device{std::move(transport), cpu::CreateBackend(threads, slab)};
   };
-  ASSIGN_OR_RETURN(const Device device, open(0, 1, {}));
-  RETURN_IF_ERROR(reference::CheckKernels(*device.backend, /*weights_are_rounded=*/false));
-  Log(LogLevel::kInfo, "kernels passed the self-test", {{"device", device.backend->Describe()}});
-  return TestedDevice{.backend = "cpu", .description = device.backend->Describe(), .open = open};
+  return TestedDevice{
+      .backend = "cpu", .description = tested->Describe(), .slab = name, .open = open};
 }
 
 }  // namespace ringfold::cli

@@ -112,7 +112,11 @@ absl::StatusOr<TestedDevice> PrepareGpu(const RankFlags& flags) {
     ASSIGN_OR_RETURN(auto backend, CreateOnceMemoryIsFree(gpu, own));
     return Device{std::move(transport), std::move(backend)};
   };
-  return TestedDevice{"cuda", description, disabled, options.kernels.families, open};
+  return TestedDevice{.backend = "cuda",
+                      .description = description,
+                      .vendor_kernel_disabled = disabled,
+                      .kernels = options.kernels.families,
+                      .open = open};
 }
 
 }  // namespace ringfold::cli

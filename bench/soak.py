@@ -82,7 +82,7 @@ def use_contexts(client: ringfold.Client, pick: random.Random) -> None:
             reference.attend(tensors, reference.Options(causal=True)).check(out, lse.T)
     finally:
         for context in contexts:
-            with contextlib.suppress(ringfold.DataLossError, ringfold.UnavailableError):
+            with contextlib.suppress(ringfold.UnavailableError):
                 context.drop()
 
 
@@ -114,7 +114,7 @@ class Soak:
         if pick.random() < 0.2:
             try:
                 use_contexts(self.python, pick)
-            except (ringfold.DataLossError, ringfold.UnavailableError):
+            except ringfold.UnavailableError:
                 return "UNAVAILABLE"
             return "OK, with contexts"
         case, fate = pick.choice(self.cases), pick.random()

@@ -36,8 +36,8 @@ Coordinator::Coordinator(const CoordinatorOptions& options, const Regions& regio
       host_id_(HostId()),
       metrics_(options.group.world),
       planning_(1, kPlanningBytes, options.max_waiting),
+      contexts_(metrics_, options.context_ttl_seconds),
       group_(options.group, metrics_, std::bind_front(&Coordinator::StartEpoch, this)),
-      contexts_(group_, metrics_, options.context_ttl_seconds),
       producers_(options.stall_seconds) {}
 
 absl::StatusOr<std::shared_ptr<Workload>> Coordinator::StartEpoch(
@@ -54,8 +54,11 @@ absl::StatusOr<std::shared_ptr<Workload>> Coordinator::StartEpoch(
   }
   if (hardware.memory_bytes == 0 || offered.memory_bytes < hardware.memory_bytes)
     hardware.memory_bytes = offered.memory_bytes;
-  return std::make_shared<Scheduler>(epoch, sequencer, std::move(hardware),
-                                     std::move(offered.shard_addresses), options_.max_waiting);
+  const auto scheduler =
+      std::make_shared<Scheduler>(epoch, sequencer, std::move(hardware),
+                                  std::move(offered.shard_addresses), options_.max_waiting);
+  contexts_.Adopt(scheduler);
+  return scheduler;
 }
 
 std::optional<Hardware> Coordinator::rates() const {
@@ -86,7 +89,8 @@ absl::Status Coordinator::Run(const std::string& caller, rpc::JobSpec& spec,
                               std::span<const std::string> retry_keys, Call& call,
                               JobRecord& record) {
   RETURN_IF_ERROR(CompleteSeed(spec));
-  ASSIGN_OR_RETURN(const std::shared_ptr<Scheduler> scheduler, Scheduler::Of(group_));
+  ASSIGN_OR_RETURN(const std::shared_ptr<Scheduler> scheduler,
+                   Scheduler::Of(group_, /*while_draining=*/spec.has_step()));
   JobContext context{
       *scheduler->epoch,
       *scheduler->sequencer,
@@ -102,6 +106,12 @@ absl::Status Coordinator::Run(const std::string& caller, rpc::JobSpec& spec,
   };
   return contexts_.Step(
       caller, scheduler, *spec.mutable_step(), retry_keys, [&] { return call.Check(); }, run);
+}
+
+absl::StatusOr<v1::ContextInfo> Coordinator::CreateContext(const std::string& caller,
+                                                           v1::ContextSpec spec) {
+  RETURN_IF_ERROR(group_.Acquire().status());
+  return contexts_.Create(caller, std::move(spec));
 }
 
 void Coordinator::CountContextCall(const absl::Status& status, double seconds) {

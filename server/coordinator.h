@@ -34,6 +34,8 @@ class Coordinator {
   // which checking that, or reading the header, failed.
   absl::StatusOr<JobRecord> Serve(Problem::Kind method, const std::string& caller,
                                   absl::StatusOr<rpc::JobSpec> spec, Call& call);
+  // Only while the group is ready.
+  absl::StatusOr<v1::ContextInfo> CreateContext(const std::string& caller, v1::ContextSpec spec);
   // Accounts for a call that manages contexts.
   void CountContextCall(const absl::Status& status, double seconds);
 
@@ -61,8 +63,8 @@ class Coordinator {
   std::optional<Hardware> rates_ ABSL_GUARDED_BY(mutex_);
   Metrics metrics_;
   Admission planning_;
-  Group group_;
   Contexts contexts_;
+  Group group_;  // Its thread starts epochs, with all of the above.
   Producers producers_;
   std::atomic<int> calls_ = 0;
 };

@@ -5,6 +5,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "engine/base/status.h"
+#include "engine/base/util.h"
 #include "engine/problem/visibility.h"
 
 namespace ringfold::reference {
@@ -44,9 +45,12 @@ absl::StatusOr<std::shared_ptr<Execution>> Load(const Case& c,
 absl::StatusOr<PageMemory> NewPages(const Problem& problem, int rank, Backend& backend) {
   PageMemory pages(problem.pages.size());
   const int64_t token_bytes = problem.kv_format().token_bytes();
+  Range page;
   for (size_t i = 0; i < pages.size(); ++i) {
     if (problem.pages[i].rank != rank) continue;
-    ASSIGN_OR_RETURN(pages[i], backend.NewPage(problem.pages[i].keys.size() * token_bytes, {}));
+    page.begin = RoundUp(page.end, Slab::kAlignment);
+    page.end = page.begin + problem.pages[i].keys.size() * token_bytes;
+    ASSIGN_OR_RETURN(pages[i], backend.slab().New(page));
   }
   return pages;
 }

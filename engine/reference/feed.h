@@ -14,6 +14,7 @@ absl::StatusOr<std::shared_ptr<Execution>> Load(const Case& c,
                                                 Schedule schedule, Backend& backend,
                                                 Transport* transport, PageMemory pages);
 
+// From the start of the backend's slab, which must hold nothing.
 absl::StatusOr<PageMemory> NewPages(const Problem& problem, int rank, Backend& backend);
 
 // Full of NaN, so that bytes which no rank holds show.

@@ -59,10 +59,13 @@ absl::StatusOr<Outputs> RunStep(Device device, const Case& c, int64_t appended) 
   Outputs outputs;
   for (const Case& step : steps) {
     const Problem problem = step.ToProblem();
-    // A copy takes the last page's place, as it does after a fork.
-    const int64_t bytes = problem.pages.back().keys.size() * step.step->shape.token_bytes();
-    ASSIGN_OR_RETURN(pages.back(),
-                     device.backend.NewPage(bytes, std::span(pages.back().get(), bytes)));
+    if (&step != steps.data()) {  // A copy takes the last page's place, as it does after a fork.
+      const int64_t bytes = problem.pages.back().keys.size() * step.step->shape.token_bytes();
+      Slab& slab = device.backend.slab();
+      ASSIGN_OR_RETURN(Slab::Memory copy, slab.New(Range{0, bytes}.Shifted(int64_t{1} << 30)));
+      RETURN_IF_ERROR(slab.Copy(std::span(pages.back().get(), bytes), copy.get()));
+      pages.back() = std::move(copy);
+    }
     ASSIGN_OR_RETURN(outputs, Run(device, step, problem,
                                   MakePlanner(problem, {Strategy::kPassQueries}, 1)(0), pages));
   }

@@ -11,6 +11,7 @@
 
 #include "absl/status/statusor.h"
 #include "engine/problem/cache_step.h"
+#include "engine/runtime/slab.h"
 #include "engine/runtime/stream.h"
 #include "engine/schedule/addresses.h"
 #include "engine/schedule/wire_cursor.h"
@@ -79,12 +80,9 @@ class Backend {
 
   virtual CacheKernels& cache_kernels() = 0;
 
-  // Whoever frees either of these must know that no step uses it.
+  // Whoever frees a page or a workspace must know that no step uses it.
+  virtual Slab& slab() = 0;
   virtual absl::StatusOr<std::shared_ptr<std::byte>> NewWorkspace(int64_t bytes) = 0;
-  // A page of a context, which begins with a copy of `from`: part of another page, that no queued
-  // work writes to.
-  virtual absl::StatusOr<std::shared_ptr<std::byte>> NewPage(int64_t bytes,
-                                                             std::span<const std::byte> from) = 0;
 
   // Copy between the device and host memory, where the pieces lie at their wire offsets. Both
   // return once they are finished with the host's.

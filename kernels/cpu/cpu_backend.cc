@@ -32,8 +32,9 @@ constexpr int64_t kMostCachedBytes = 8 * kMiB;
 
 class CpuLauncher final : public Launcher {
  public:
-  CpuLauncher(const Problem& problem, const Schedule& schedule, PageMemory pages, Team& team)
-      : problem_(problem), at_(problem, schedule, std::move(pages)), team_(team) {}
+  CpuLauncher(const Problem& problem, const Schedule& schedule, PageMemory pages, Team& team,
+              HostSlab& slab)
+      : problem_(problem), at_(problem, schedule, std::move(pages)), team_(team), slab_(slab) {}
 
   absl::Status Begin(const Bases& bases, Stream& stream) override {
     stream.Launch([this, bases] {
@@ -45,11 +46,13 @@ class CpuLauncher final : public Launcher {
 
   void Launch(const Operation& operation, Portion portion, Stream& stream) override {
     stream.Launch([this, &operation, portion] {
-      std::visit(absl::Overload{[](const Exchange&) {},
-                                [&](const Attend& attend) { Run(attend, portion); },
-                                [&](const auto& other) { Run(other); }},
-                 operation);
-      return absl::OkStatus();
+      absl::Status status;
+      std::visit(
+          absl::Overload{[](const Exchange&) {}, [&](const Copy& copy) { status = Run(copy); },
+                         [&](const Attend& attend) { Run(attend, portion); },
+                         [&](const auto& other) { Run(other); }},
+          operation);
+      return status;
     });
   }
 
@@ -63,29 +66,57 @@ class CpuLauncher final : public Launcher {
     std::fill_n(rows.lse, rows.count, kMinusInfinity);
   }
 
-  void Run(const Copy& copy) {
+  absl::Status Run(const Copy& copy) {
+    absl::Mutex mutex;
+    absl::Status status;
     for (const Copy::Move move : copy.moves) {
       const Buffer &from = buffer(move.from), &to = buffer(move.to);
       const IndexSet tokens = Intersect(from.tokens, to.tokens);
       const int64_t token_bytes = Intersect(from.heads, to.heads).size() * to.row_bytes;
       team_.ForEachChunk(tokens.size(), token_bytes, [&](Range offsets) {
-        at_.ForEachCopy(move, tokens.Slice(offsets), [&](const Addresses::Rows& rows) {
-          if (rows.scales.data != nullptr) return Convert(rows);
-          for (int64_t head = 0; head < rows.heads; ++head) {
-            CopyRows(rows.to.At(0, head), rows.to.token_stride, rows.from.At(0, head),
-                     rows.from.token_stride, rows.tokens, rows.bytes);
-          }
-        });
+        if (!to.resident)
+          return at_.ForEachCopy(move, tokens.Slice(offsets),
+                                 [&](const auto& rows) { Move(rows); });
+        const absl::Status appended = Append(move, tokens.Slice(offsets));
+        const absl::MutexLock lock(mutex);
+        status.Update(appended);
       });
     }
+    return status;
   }
 
-  void Convert(const Addresses::Rows& rows) const {
-    const auto [plain, codes] =
-        rows.encodes ? std::pair(rows.from, rows.to) : std::pair(rows.to, rows.from);
-    (rows.encodes ? EncodeRows
-                  : DecodeRows)({problem_.dtype, plain, codes, rows.scales, rows.tokens, rows.heads,
-                                 rows.bytes / SizeOf(problem_.dtype)});
+  // Pages are read-only. So tokens are put together beside them, and the slab then takes them.
+  absl::Status Append(Copy::Move move, const IndexSet& tokens) const {
+    std::vector<std::byte> staged;
+    for (Range run : tokens.runs()) {
+      for (Range some; !run.empty(); run.begin = some.end) {
+        some = Intersect(run, problem_.pages[problem_.PageOf(run.begin)].keys);
+        const Strided page = at_.At(move.to, some.begin, 0);
+        staged.resize(some.size() * page.token_stride);
+        at_.ForEachCopy(move, IndexSet(some), [&](Addresses::Rows rows) {
+          for (std::byte** place : {&rows.to.data, &rows.scales.data}) {
+            if (*place != nullptr) *place = &staged[*place - page.data];
+          }
+          Move(rows);
+        });
+        RETURN_IF_ERROR(slab_.Copy(staged, page.data));
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  void Move(const Addresses::Rows& rows) const {
+    if (rows.scales.data != nullptr) {
+      const auto [plain, codes] =
+          rows.encodes ? std::pair(rows.from, rows.to) : std::pair(rows.to, rows.from);
+      return (rows.encodes ? EncodeRows
+                           : DecodeRows)({problem_.dtype, plain, codes, rows.scales, rows.tokens,
+                                          rows.heads, rows.bytes / SizeOf(problem_.dtype)});
+    }
+    for (int64_t head = 0; head < rows.heads; ++head) {
+      CopyRows(rows.to.At(0, head), rows.to.token_stride, rows.from.At(0, head),
+               rows.from.token_stride, rows.tokens, rows.bytes);
+    }
   }
 
   void Run(const Attend& attend, Portion portion) {
@@ -230,12 +261,13 @@ class CpuLauncher final : public Launcher {
   const Problem& problem_;
   Addresses at_;
   Team& team_;
+  HostSlab& slab_;
   std::optional<Sweep> sweep_;  // Of the Attend under way. Only the stream touches it.
 };
 
 class CpuBackend final : public Backend {
  public:
-  explicit CpuBackend(int threads) : team_(threads) {}
+  CpuBackend(int threads, HostSlab::Options slab) : slab_(slab), team_(threads) {}
 
   std::string Describe() const override {
     return absl::StrCat(InstructionSet(), ", ", team_.size(),
@@ -248,7 +280,7 @@ class CpuBackend final : public Backend {
   absl::StatusOr<std::unique_ptr<Launcher>> Compile(const Problem& problem,
                                                     const Schedule& schedule,
                                                     PageMemory pages) override {
-    return std::make_unique<CpuLauncher>(problem, schedule, std::move(pages), team_);
+    return std::make_unique<CpuLauncher>(problem, schedule, std::move(pages), team_, slab_);
   }
 
   CacheKernels& cache_kernels() override { return *cache_kernels_; }
@@ -277,15 +309,11 @@ class CpuBackend final : public Backend {
     return std::shared_ptr<std::byte>(std::move(memory));
   }
 
-  absl::StatusOr<std::shared_ptr<std::byte>> NewPage(int64_t bytes,
-                                                     std::span<const std::byte> from) override {
-    ASSIGN_OR_RETURN(Memory memory, memory_.Allocate(bytes, HostMemory::Use::kPage));
-    std::ranges::copy(from, memory.get());
-    return std::shared_ptr<std::byte>(std::move(memory));
-  }
+  Slab& slab() override { return slab_; }
 
  private:
   HostMemory memory_;
+  HostSlab slab_;
   Team team_;
   const std::unique_ptr<CacheKernels> cache_kernels_ = MakeCacheKernels(team_);
   std::array<HostStream, kLanes> streams_ = {HostStream("compute"), HostStream("exchange")};
@@ -293,8 +321,8 @@ class CpuBackend final : public Backend {
 
 }  // namespace
 
-std::unique_ptr<Backend> CreateBackend(int threads) {
-  return std::make_unique<CpuBackend>(threads);
+std::unique_ptr<Backend> CreateBackend(int threads, HostSlab::Options slab) {
+  return std::make_unique<CpuBackend>(threads, slab);
 }
 
 }  // namespace ringfold::cpu

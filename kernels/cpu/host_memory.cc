@@ -1,6 +1,5 @@
 #include "kernels/cpu/host_memory.h"
 
-#include <malloc.h>
 #include <sys/mman.h>
 
 #include <cstdlib>
@@ -12,7 +11,7 @@
 namespace ringfold::cpu {
 namespace {
 
-constexpr int64_t kLine = 64, kHugePage = 2 * kMiB, kMostUntrimmedBytes = 8 * kMiB;
+constexpr int64_t kLine = 64, kHugePage = 2 * kMiB;
 
 std::span<std::byte> Map(size_t size) {
   void* data = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -49,19 +48,13 @@ HostMemory::~HostMemory() {
   Unmap(spare_);
 }
 
-absl::StatusOr<HostMemory::Block> HostMemory::Allocate(int64_t bytes, Use use) {
-  TrimHeap();
+absl::StatusOr<HostMemory::Block> HostMemory::Allocate(int64_t bytes) {
   Block block;
   if (bytes < kHugePage) {
     block = {static_cast<std::byte*>(std::aligned_alloc(kLine, RoundUp(bytes + 1, kLine))),
-             [this, counted = use == Use::kPage ? bytes : 0](std::byte* data) {
-               std::free(data);
-               freed_page_bytes_ += counted;
-             }};
+             std::free};
   } else {
-    // Linux aligns only whole huge pages. But a context has many pages, and each would waste some.
-    const bool is_exact = use == Use::kPage && bytes < 16 * kHugePage;
-    const size_t size = RoundUp(bytes, is_exact ? kLine : kHugePage);
+    const size_t size = RoundUp(bytes, kHugePage);  // Linux aligns only whole huge pages.
     absl::ReleasableMutexLock lock(mutex_);
     const int64_t serial = ++newest_;
     std::span<std::byte> mapping = std::exchange(spare_, {});
@@ -71,14 +64,6 @@ absl::StatusOr<HostMemory::Block> HostMemory::Allocate(int64_t bytes, Use use) {
   }
   if (block) return block;
   return absl::ResourceExhaustedError(absl::StrCat("cannot allocate ", FormatBytes(bytes)));
-}
-
-// The heap keeps what is freed between blocks that are still in use. The coordinator, though, takes
-// a freed page's bytes to be free, and admits other work in their place.
-void HostMemory::TrimHeap() {
-  if (freed_page_bytes_ < kMostUntrimmedBytes) return;
-  freed_page_bytes_ = 0;
-  malloc_trim(0);
 }
 
 // A newer block may have been admitted in this one's place, so this one must not linger beside it.
@@ -93,7 +78,6 @@ void HostMemory::Free(std::span<std::byte> mapping, int64_t serial) {
 
 void HostMemory::ReleaseSpares(absl::Duration keep_for) {
   while (true) {
-    TrimHeap();
     absl::ReleasableMutexLock lock(mutex_);
     if (mutex_.AwaitWithTimeout(absl::Condition(&closing_), keep_for / 2)) return;
     if (absl::Seconds(Now() - spare_since_) < keep_for) continue;

@@ -1,7 +1,6 @@
 #ifndef RINGFOLD_KERNELS_CPU_HOST_MEMORY_H_
 #define RINGFOLD_KERNELS_CPU_HOST_MEMORY_H_
 
-#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -14,7 +13,7 @@
 
 namespace ringfold::cpu {
 
-// Memory for workspaces and pages, with any contents. Small blocks come from the heap. Large ones
+// Memory for workspaces, with any contents. Small blocks come from the heap. Large ones
 // are mapped, so that they come in huge pages and go back to the system. But new pages cost more
 // than a copy into them. So the newest mapping is kept for as long as the rest of a model's layer
 // may take, and grows or shrinks into the next. Thread-safe.
@@ -26,15 +25,12 @@ class HostMemory {
   explicit HostMemory(absl::Duration keep_for = absl::Seconds(10));
   ~HostMemory();
 
-  enum class Use : uint8_t { kWorkspace, kPage };
-  absl::StatusOr<Block> Allocate(int64_t bytes, Use use = Use::kWorkspace);
+  absl::StatusOr<Block> Allocate(int64_t bytes);
 
  private:
   void Free(std::span<std::byte> mapping, int64_t serial);
-  void TrimHeap();
   void ReleaseSpares(absl::Duration keep_for);
 
-  std::atomic<int64_t> freed_page_bytes_ = 0;  // In the heap, since it was last trimmed.
   absl::Mutex mutex_;
   std::span<std::byte> spare_ ABSL_GUARDED_BY(mutex_);
   int64_t newest_ ABSL_GUARDED_BY(mutex_) = 0;  // A serial number.

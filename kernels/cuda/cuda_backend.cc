@@ -11,6 +11,7 @@
 #include "kernels/cuda/driver/callers_stream.h"
 #include "kernels/cuda/driver/imports.h"
 #include "kernels/cuda/launcher.h"
+#include "kernels/cuda/pool_slab.h"
 
 namespace ringfold::cuda {
 namespace {
@@ -44,6 +45,7 @@ class CudaBackend final : public Backend {
     ASSIGN_OR_RETURN(runtime_.memory,
                      Memory::Create(gpu, std::move(copy_stream),
                                     options.reserved_bytes + options.scratch_bytes));
+    slab_ = std::make_unique<PoolSlab>(*runtime_.memory);
     ASSIGN_OR_RETURN(scratch_, runtime_.memory->Allocate(options.scratch_bytes));
     runtime_.resources = {gpu.facts().multiprocessors, Memory::AddressOf(scratch_),
                           options.scratch_bytes, options.stretch_seconds};
@@ -61,15 +63,11 @@ class CudaBackend final : public Backend {
   Stream& stream(Lane lane) override { return *streams_[lane]; }
   int64_t activity() const override { return runtime_.batches_done; }
 
-  absl::StatusOr<std::shared_ptr<std::byte>> NewPage(int64_t bytes,
-                                                     std::span<const std::byte> from) override {
-    ASSIGN_OR_RETURN(Memory::Allocation page, runtime_.memory->Allocate(bytes));
-    if (!from.empty()) RETURN_IF_ERROR(runtime_.memory->Copy(from, Memory::AddressOf(page)));
-    return std::shared_ptr<std::byte>(std::move(page));
-  }
+  Slab& slab() override { return *slab_; }
 
   absl::StatusOr<std::shared_ptr<std::byte>> NewWorkspace(int64_t bytes) override {
-    return NewPage(bytes, {});
+    ASSIGN_OR_RETURN(Memory::Allocation workspace, runtime_.memory->Allocate(bytes));
+    return std::shared_ptr<std::byte>(std::move(workspace));
   }
 
   bool ReadsInPlace(const Problem& problem, const RowView& view) const override {
@@ -119,6 +117,7 @@ class CudaBackend final : public Backend {
   Runtime runtime_;
   const std::unique_ptr<CacheKernels> cache_kernels_ = MakeCacheKernels(runtime_);
   Memory::Allocation scratch_;
+  std::unique_ptr<Slab> slab_;
   // Last, so that they finish first.
   std::array<std::unique_ptr<CudaStream>, kLanes> streams_;
 };

@@ -3,16 +3,16 @@
 #include <algorithm>
 #include <utility>
 
-#include "absl/strings/numbers.h"
-#include "absl/strings/str_split.h"
+#include "absl/container/flat_hash_set.h"
 #include "engine/base/status.h"
 #include "engine/base/util.h"
 #include "server/common/secrets.h"
+#include "server/telemetry/log.h"
 
 namespace ringfold {
 namespace {
 
-constexpr size_t kMostContexts = 1 << 20, kMostExpired = 1 << 16, kMostFaults = 256;
+constexpr size_t kMostContexts = 1 << 20, kMostEnds = 1 << 16;
 constexpr int kMostInStep = 1 << 14;
 constexpr int64_t kMostPagesInStep = 1 << 22;
 constexpr size_t kLongestRetryKey = 64;
@@ -92,6 +92,7 @@ class Contexts::Hold {
       context->is_held = false;
       context->last_used = Now();
     }
+    all_.holds_ -= is_counted_ ? 1 : 0;
   }
 
   absl::Status Take(const std::string& caller, const std::vector<std::string>& ids,
@@ -101,8 +102,14 @@ class Contexts::Hold {
       const auto found = all_.all_.find(id);
       return found != all_.all_.end() && found->second->owner == caller && found->second->is_held;
     };
-    RETURN_IF_ERROR(
-        Await(all_.mutex_, [&] { return std::ranges::none_of(ids, is_held); }, keep_waiting));
+    RETURN_IF_ERROR(Await(
+        all_.mutex_,
+        [&] ABSL_NO_THREAD_SAFETY_ANALYSIS {
+          return !all_.is_adopting_ && std::ranges::none_of(ids, is_held);
+        },
+        keep_waiting));
+    is_counted_ = true;
+    ++all_.holds_;
     for (const std::string& id : ids) {
       ASSIGN_OR_RETURN(Context * context, all_.Find(caller, id));
       context->is_held = true;
@@ -115,11 +122,11 @@ class Contexts::Hold {
 
  private:
   Contexts& all_;
+  bool is_counted_ = false;
 };
 
-Contexts::Contexts(Group& group, Metrics& metrics, double ttl_seconds)
-    : group_(group),
-      metrics_(metrics),
+Contexts::Contexts(Metrics& metrics, double ttl_seconds)
+    : metrics_(metrics),
       ttl_seconds_(ttl_seconds),
       replica_(RandomHex(8)),
       sweeper_(&Contexts::Sweep, this) {}
@@ -137,13 +144,40 @@ void Contexts::set_replica_address(std::string address) {
   replica_address_ = std::move(address);
 }
 
+int64_t Contexts::count() {
+  const absl::MutexLock lock(mutex_);
+  return std::ssize(all_);
+}
+
+void Contexts::Adopt(const std::shared_ptr<Scheduler>& scheduler) {
+  const absl::MutexLock lock(mutex_);
+  is_adopting_ = true;
+  // The last epoch's steps are failing, and the other calls are brief.
+  const auto is_quiet = [this]() ABSL_NO_THREAD_SAFETY_ANALYSIS { return holds_ == 0; };
+  mutex_.Await(absl::Condition(&is_quiet));
+  is_adopting_ = false;
+  const bool has_lost_slabs = slabs_.Adopt(scheduler);
+  const std::shared_ptr<const Epoch> former = std::exchange(epoch_, scheduler->epoch);
+  if (all_.empty()) return;
+
+  const absl::Status loss = absl::DataLossError(
+      absl::StrCat("the context was lost with a worker's memory: ", former->status().message()));
+  int64_t recovered = 0, lost = 0;
+  for (const auto& [id, context] : all_) {
+    if (!context->loss.ok()) continue;
+    if (has_lost_slabs && context->table.HasLostPages()) context->loss = loss;
+    ++(context->loss.ok() ? recovered : lost);
+  }
+  metrics_.contexts_recovered.Increment(static_cast<double>(recovered));
+  Log(lost > 0 ? LogLevel::kError : LogLevel::kInfo, "contexts carried over",
+      {{"recovered", recovered}, {"lost", lost}});
+}
+
 absl::StatusOr<v1::ContextInfo> Contexts::Create(const std::string& caller, v1::ContextSpec spec) {
   RETURN_IF_ERROR(Complete(spec, ttl_seconds_));
-  ASSIGN_OR_RETURN(const std::shared_ptr<Scheduler> scheduler, Scheduler::Of(group_));
   return Add({.owner = caller,
               .spec = spec,
-              .epoch = scheduler->epoch,
-              .table = {scheduler, spec.page_tokens(), ShapeOf(spec).token_bytes()}});
+              .table = {slabs_, spec.page_tokens(), ShapeOf(spec).token_bytes()}});
 }
 
 absl::StatusOr<v1::ContextInfo> Contexts::Fork(const std::string& caller,
@@ -154,10 +188,7 @@ absl::StatusOr<v1::ContextInfo> Contexts::Fork(const std::string& caller,
   const Context& parent = *hold.contexts[0];
   const int64_t length = request.has_length() ? request.length() : parent.table.length();
   RETURN_IF_ERROR(parent.CheckPrefix(request, length));
-  return Add({.owner = caller,
-              .spec = parent.spec,
-              .epoch = parent.epoch,
-              .table = parent.table.Prefix(length)});
+  return Add({.owner = caller, .spec = parent.spec, .table = parent.table.Prefix(length)});
 }
 
 absl::StatusOr<v1::ContextInfo> Contexts::Truncate(const std::string& caller,
@@ -219,6 +250,8 @@ absl::Status Contexts::Step(const std::string& caller, const std::shared_ptr<Sch
     ids.push_back(std::exchange(*step.mutable_id(), ""));
   Hold hold(*this);
   RETURN_IF_ERROR(hold.Take(caller, ids, keep_waiting));
+  // While the step has its hold, no later epoch can be adopted.
+  RETURN_IF_ERROR(scheduler->epoch->status());
 
   *spec.mutable_shape() = hold.contexts[0]->spec;
   spec.set_world(scheduler->epoch->world());
@@ -230,8 +263,6 @@ absl::Status Contexts::Step(const std::string& caller, const std::shared_ptr<Sch
   for (int i = 0; i < header.contexts_size(); ++i) {
     const v1::ContextStep& step = header.contexts(i);
     const Context& context = *hold.contexts[i];
-    if (context.epoch != scheduler->epoch)
-      return absl::UnavailableError("the group has formed anew");
     if (ShapeOf(context.spec) != ShapeOf(spec.shape()))
       return Invalid("contexts 0 and ", i, " of the step differ in type or shape");
     if (step.has_expected_version() && step.expected_version() != context.version)
@@ -282,35 +313,20 @@ absl::Status Contexts::Step(const std::string& caller, const std::shared_ptr<Sch
 
 absl::StatusOr<Contexts::Context*> Contexts::Find(const std::string& caller,
                                                   const std::string& id) {
-  const auto lost = [](std::string_view fault) {
-    return absl::DataLossError(
-        absl::StrCat("the context was lost with the workers' memory: ", fault));
-  };
-  const auto expired = [] {
-    return absl::NotFoundError("the context has expired, since no call used it for its ttl");
-  };
   if (const auto found = all_.find(id); found != all_.end() && found->second->owner == caller) {
-    Context& context = *found->second;
-    if (const absl::Status fault = context.epoch->status(); !fault.ok())
-      return lost(fault.message());
-    if (!context.is_held && Now() - context.last_used > context.spec.ttl_seconds())
-      return expired();
-    return &context;
+    RETURN_IF_ERROR(EndOf(*found->second));
+    return found->second.get();
   }
-  if (expired_.contains(id)) return expired();
-  const std::vector<std::string_view> parts = absl::StrSplit(id, '-');
-  if (int64_t epoch = 0; parts.size() == 3 && absl::SimpleAtoi(parts[1], &epoch)) {
-    if (parts[0] != replica_)
-      return absl::FailedPreconditionError(
-          "the context is of another replica, or of this one before it restarted");
-    if (const auto fault = faults_.find(epoch); fault != faults_.end()) return lost(fault->second);
-  }
+  if (const auto end = ends_.find(id); end != ends_.end()) return end->second;
+  if (id.size() > replica_.size() && id[replica_.size()] == '-' && !id.starts_with(replica_))
+    return absl::FailedPreconditionError(
+        "the context is of another replica, or of this one before it restarted");
   return absl::NotFoundError(
       "there is no such context for this credential; it may have been dropped");
 }
 
 absl::StatusOr<v1::ContextInfo> Contexts::Add(Context context) {
-  context.id = absl::StrCat(replica_, "-", context.epoch->id(), "-", RandomHex(16));
+  context.id = absl::StrCat(replica_, "-", RandomHex(16));
   context.last_used = Now();
   const absl::MutexLock lock(mutex_);
   if (all_.size() >= kMostContexts)
@@ -337,6 +353,13 @@ std::unique_ptr<Contexts::Context> Contexts::Remove(const std::string& id,
   return context;
 }
 
+absl::Status Contexts::EndOf(const Context& context) {
+  if (context.loss.ok() && !context.is_held &&
+      Now() - context.last_used > context.spec.ttl_seconds())
+    return absl::NotFoundError("the context has expired, since no call used it for its ttl");
+  return context.loss;
+}
+
 v1::ContextInfo Contexts::Describe(const Context& context) const {
   v1::ContextInfo info;
   info.set_id(context.id);
@@ -357,17 +380,12 @@ void Contexts::Sweep() {
     if (mutex_.AwaitWithTimeout(absl::Condition(&stopping_), absl::Seconds(1))) return;
     for (auto next = all_.begin(); next != all_.end();) {
       const Context& context = *(next++)->second;
-      if (context.is_held) continue;
-      if (const absl::Status fault = context.epoch->status(); !fault.ok()) {
-        faults_[context.epoch->id()] = fault.message();
-        if (faults_.size() > kMostFaults) faults_.erase(faults_.begin());
-        gone.push_back(Remove(context.id, metrics_.contexts_lost));
-      } else if (Now() - context.last_used > context.spec.ttl_seconds()) {
-        expired_.insert(expiry_order_.emplace_back(context.id));
-        for (; expiry_order_.size() > kMostExpired; expiry_order_.pop_front())
-          expired_.erase(expiry_order_.front());
-        gone.push_back(Remove(context.id, metrics_.contexts_expired));
-      }
+      const absl::Status end = EndOf(context);
+      if (context.is_held || end.ok()) continue;
+      ends_[end_order_.emplace_back(context.id)] = end;
+      for (; end_order_.size() > kMostEnds; end_order_.pop_front()) ends_.erase(end_order_.front());
+      gone.push_back(Remove(
+          context.id, context.loss.ok() ? metrics_.contexts_expired : metrics_.contexts_lost));
     }
   }
 }

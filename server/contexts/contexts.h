@@ -2,7 +2,6 @@
 #define RINGFOLD_SERVER_CONTEXTS_CONTEXTS_H_
 
 #include <deque>
-#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -11,7 +10,6 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "absl/container/flat_hash_set.h"
 #include "absl/functional/function_ref.h"
 #include "server/common/await.h"
 #include "server/contexts/page_table.h"
@@ -22,11 +20,16 @@ namespace ringfold {
 // context.proto lists. Calls on one context take turns. Thread-safe.
 class Contexts {
  public:
-  // Both must outlive it.
-  Contexts(Group& group, Metrics& metrics, double ttl_seconds);
+  // `metrics` must outlive it.
+  Contexts(Metrics& metrics, double ttl_seconds);
   ~Contexts();
 
   void set_replica_address(std::string address);
+  int64_t count();
+
+  // Carries the contexts into a new epoch, before that serves any call. Those are lost that had a
+  // page in a slab which has not come back.
+  void Adopt(const std::shared_ptr<Scheduler>& scheduler);
 
   absl::StatusOr<v1::ContextInfo> Create(const std::string& caller, v1::ContextSpec spec);
   absl::StatusOr<v1::ContextInfo> Fork(const std::string& caller,
@@ -48,8 +51,8 @@ class Contexts {
   struct Context {
     std::string id, owner;
     v1::ContextSpec spec;
-    std::shared_ptr<const Epoch> epoch;
     PageTable table;
+    absl::Status loss;
     double last_used = 0;
     bool is_held =
         false;  // Then only the holder may change it, and it may read it without the lock.
@@ -73,21 +76,25 @@ class Contexts {
   void Replace(Context& context, PageTable& table) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   std::unique_ptr<Context> Remove(const std::string& id, prometheus::Counter& ends)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Why it can no longer be used, if so.
+  static absl::Status EndOf(const Context& context);
   v1::ContextInfo Describe(const Context& context) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   void Sweep();
 
-  Group& group_;
   Metrics& metrics_;
   const double ttl_seconds_;
-  const std::string replica_;  // An id is this, its epoch and a secret.
+  const std::string replica_;  // An id is this and a secret.
+  Slabs slabs_;
 
   absl::Mutex mutex_;
   std::string replica_address_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<std::string, std::unique_ptr<Context>> all_ ABSL_GUARDED_BY(mutex_);
   // What became of those that are gone, as far back as there is room.
-  std::map<int64_t, std::string> faults_ ABSL_GUARDED_BY(mutex_);  // By epoch.
-  absl::flat_hash_set<std::string> expired_ ABSL_GUARDED_BY(mutex_);
-  std::deque<std::string> expiry_order_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_map<std::string, absl::Status> ends_ ABSL_GUARDED_BY(mutex_);
+  std::deque<std::string> end_order_ ABSL_GUARDED_BY(mutex_);
+  std::shared_ptr<const Epoch> epoch_ ABSL_GUARDED_BY(mutex_);
+  int holds_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool is_adopting_ ABSL_GUARDED_BY(mutex_) = false;  // Then no call may take a hold.
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   std::thread sweeper_;
 };

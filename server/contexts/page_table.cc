@@ -1,8 +1,6 @@
 #include "server/contexts/page_table.h"
 
 #include <algorithm>
-#include <atomic>
-#include <map>
 #include <utility>
 
 #include "engine/base/status.h"
@@ -10,67 +8,24 @@
 
 namespace ringfold {
 
-// The pages that no table has any more. Each worker hears of its own in one message. Thread-safe.
-class PageTable::Releases {
- public:
-  explicit Releases(const std::shared_ptr<Scheduler>& scheduler) : scheduler_(scheduler) {}
-
-  void Add(int rank, int64_t id, int64_t kept_bytes) {
-    const absl::MutexLock lock(mutex_);
-    auto& [order, bytes] = by_rank_[rank];
-    order.mutable_free_pages()->add_ids(id);
-    bytes += kept_bytes;
-  }
-
-  void Flush() {
-    const absl::MutexLock lock(mutex_);
-    const std::shared_ptr<Scheduler> scheduler = by_rank_.empty() ? nullptr : scheduler_.lock();
-    for (auto& [rank, released] : std::exchange(by_rank_, {})) {
-      if (!scheduler) return;  // They went with their epoch.
-      released.first.set_epoch(scheduler->epoch->id());
-      scheduler->epoch->member(rank).Send(std::move(released.first));
-      scheduler->admission.GiveBack(rank, released.second);
-    }
-  }
-
- private:
-  const std::weak_ptr<Scheduler> scheduler_;
-  absl::Mutex mutex_;
-  std::map<int, std::pair<rpc::JoinResponse, int64_t>> by_rank_ ABSL_GUARDED_BY(mutex_);
-};
-
-struct PageTable::Page {
-  Page(Releases& releases, int rank, int world)
-      : releases(releases), id(NextSerial() * world + rank), rank(rank) {}
-  Page(const Page&) = delete;
-  Page& operator=(const Page&) = delete;
-  ~Page() { releases.Add(rank, id, kept_bytes); }
-
-  static int64_t NextSerial() {
-    static std::atomic<int64_t> serial = 0;
-    return serial++;
-  }
-
-  Releases& releases;
-  const int64_t id;
-  const int rank;
-  int64_t kept_bytes = 0;
-};
-
-PageTable::PageTable(const std::shared_ptr<Scheduler>& scheduler, int64_t page_tokens,
-                     int64_t token_bytes)
-    : releases_(std::make_shared<Releases>(scheduler)),
-      page_tokens_(page_tokens),
-      page_bytes_(page_tokens * token_bytes) {}
+PageTable::PageTable(Slabs& slabs, int64_t page_tokens, int64_t token_bytes)
+    : slabs_(&slabs), page_tokens_(page_tokens), page_bytes_(page_tokens * token_bytes) {}
 
 PageTable::~PageTable() {
   leaves_.clear();
-  if (releases_) releases_->Flush();
+  slabs_->Flush();
 }
 
 int64_t PageTable::end_page() const { return CeilDiv(length_, page_tokens_); }
 
 int64_t PageTable::bytes() const { return (end_page() - first_page_) * page_bytes_; }
+
+bool PageTable::HasLostPages() const {
+  for (int64_t page = first_page_; page < end_page(); ++page) {
+    if (At(page)->rank() < 0) return true;
+  }
+  return false;
+}
 
 const std::shared_ptr<PageTable::Page>& PageTable::At(int64_t page) const {
   return (*leaves_[LeafOf(page)])[page % kLeafPages];
@@ -102,7 +57,7 @@ int PageTable::RankFor(int64_t page, const std::vector<int64_t>& kept, const Gro
   loads.reserve(kept.size());
   for (const int64_t bytes : kept) loads.emplace_back(false, bytes + growth.bytes[loads.size()]);
   for (int64_t i = std::max(first_page_, page - page % std::ssize(kept)); i < page; ++i)
-    loads[At(i)->rank].first = true;
+    loads[At(i)->rank()].first = true;
   return static_cast<int>(std::ranges::min_element(loads) - loads.begin());
 }
 
@@ -121,26 +76,29 @@ absl::StatusOr<PageTable> PageTable::Extended(int64_t length, int64_t appended, 
   const std::vector<int64_t> kept =
       first_new < end ? scheduler.admission.load().kept : std::vector<int64_t>();
   for (int64_t page = first_new; page < end; ++page) {
-    const int rank = copies && page == last ? At(last)->rank : next.RankFor(page, kept, growth);
+    const int rank = copies && page == last ? At(last)->rank() : next.RankFor(page, kept, growth);
     RETURN_IF_ERROR(scheduler.admission.CheckPages(rank, growth.bytes[rank] += page_bytes_));
+    ASSIGN_OR_RETURN(std::shared_ptr<Page> made, slabs_->NewPage(rank, page_bytes_));
     Leaf& leaf = next.OwnLeaf(page);
     leaf.resize(page % kLeafPages);
-    leaf.push_back(std::make_shared<Page>(*releases_, rank, scheduler.epoch->world()));
+    leaf.push_back(std::move(made));
   }
   next.length_ += appended;
 
+  const int world = scheduler.epoch->world();
   order.set_length(length);
   order.set_page_tokens(page_tokens_);
   order.set_skipped(first_used < next.length_ ? first_used / page_tokens_ : end);
   order.set_first_new(first_new - order.skipped());
-  if (copies) order.set_copy_of(At(last)->id);
-  for (int64_t page = order.skipped(); page < end; ++page) order.add_pages(next.At(page)->id);
+  if (copies) order.set_copy_of(At(last)->Id(world));
+  for (int64_t page = order.skipped(); page < end; ++page)
+    order.add_pages(next.At(page)->Id(world));
   return next;
 }
 
 void PageTable::KeepNewPages() {
-  for (int64_t page = end_page() - 1; page >= first_page_ && At(page)->kept_bytes == 0; --page)
-    At(page)->kept_bytes = page_bytes_;
+  for (int64_t page = end_page() - 1; page >= first_page_ && !At(page)->is_kept(); --page)
+    At(page)->Keep();
 }
 
 void PageTable::EvictBefore(int64_t token) {

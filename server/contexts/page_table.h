@@ -5,7 +5,7 @@
 #include <memory>
 #include <vector>
 
-#include "server/scheduler/scheduler.h"
+#include "server/contexts/slabs.h"
 
 namespace ringfold {
 
@@ -19,7 +19,8 @@ class PageTable {
  public:
   static constexpr int64_t kMostPages = 1 << 18;
 
-  PageTable(const std::shared_ptr<Scheduler>& scheduler, int64_t page_tokens, int64_t token_bytes);
+  // `slabs` must outlive it.
+  PageTable(Slabs& slabs, int64_t page_tokens, int64_t token_bytes);
   PageTable(const PageTable&) = default;
   PageTable(PageTable&&) = default;
   PageTable& operator=(PageTable&&) = default;  // Only to one that has been moved from.
@@ -29,6 +30,7 @@ class PageTable {
   // How many of the first tokens it no longer has.
   int64_t evicted() const { return first_page_ * page_tokens_; }
   int64_t bytes() const;
+  bool HasLostPages() const;
 
   // `length` is 0, or from evicted() to length().
   PageTable Prefix(int64_t length) const;
@@ -44,8 +46,7 @@ class PageTable {
   void EvictBefore(int64_t token);
 
  private:
-  class Releases;
-  struct Page;
+  using Page = Slabs::Page;
   using Leaf = std::vector<std::shared_ptr<Page>>;  // An evicted page is null.
   static constexpr int64_t kLeafPages = 256;
 
@@ -56,7 +57,7 @@ class PageTable {
   Leaf& OwnLeaf(int64_t page);
   int RankFor(int64_t page, const std::vector<int64_t>& kept, const Growth& growth) const;
 
-  std::shared_ptr<Releases> releases_;
+  Slabs* slabs_;
   int64_t page_tokens_, page_bytes_;
   int64_t length_ = 0, first_page_ = 0;
   std::vector<std::shared_ptr<Leaf>> leaves_;  // From that of the first page.

@@ -66,8 +66,7 @@ absl::Status Group::Enrol(const std::shared_ptr<Member>& member) {
     Log(LogLevel::kError, "worker refused", {{"reason", last_refusal_}});
     return refusal;
   }
-  if (state_ == v1::GROUP_STATE_DRAINING)
-    return absl::UnavailableError("the coordinator is stopping");
+  if (stopping_) return absl::UnavailableError("the coordinator is stopping");
   const int64_t alike = std::ranges::count(
       members_, member->is_local(), [](const MemberState& s) { return s.member->is_local(); });
   const int room =
@@ -136,8 +135,10 @@ void Group::Leave(const Member& member) {
                 [&](const MemberState& joined) { return joined.member.get() == &member; });
 }
 
-absl::StatusOr<std::shared_ptr<Workload>> Group::Acquire() const {
+absl::StatusOr<std::shared_ptr<Workload>> Group::Acquire(bool while_draining) const {
   const absl::MutexLock lock(mutex_);
+  if (while_draining && state_ == v1::GROUP_STATE_DRAINING && workload_ && leaver_.empty())
+    return workload_;
   if (state_ != v1::GROUP_STATE_READY) return absl::UnavailableError(WhyNotReady());
   return workload_;
 }

@@ -70,8 +70,9 @@ class Group {
   void Hear(const Member& member, const rpc::JoinRequest& event);
   void Leave(const Member& member);
 
-  // Fails with UNAVAILABLE, and the reason, unless the group is ready.
-  absl::StatusOr<std::shared_ptr<Workload>> Acquire() const;
+  // Fails with UNAVAILABLE, and the reason, unless the group is ready, or would be but for a drain
+  // that the caller is let through.
+  absl::StatusOr<std::shared_ptr<Workload>> Acquire(bool while_draining = false) const;
   void Describe(v1::GetStatusResponse& status) const;
 
   // Refuses new calls for good, and lets those under way go on.

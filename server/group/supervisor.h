@@ -10,6 +10,7 @@
 
 #include "absl/status/status.h"
 #include "absl/synchronization/mutex.h"
+#include "proto/local.h"
 #include "server/common/await.h"
 
 namespace ringfold {
@@ -21,7 +22,8 @@ inline constexpr char kSecretVariable[] = "RINGFOLD_JOIN_SECRET";
 inline constexpr int kHopelessExit = 78;
 
 // Keeps one host's workers running: copies of this program, started again when they exit. They end
-// with the supervisor, and with its process if that is killed. Thread-safe.
+// with the supervisor, and with its process if that is killed. It holds a file in memory for each
+// slot's pages, so that those outlive the slot's workers. Thread-safe.
 class Supervisor {
  public:
   struct Options {
@@ -46,6 +48,9 @@ class Supervisor {
   static void BindToSupervisor();
   // In a worker: whether its supervisor is draining.
   static bool IsDraining();
+  // In a worker: the name of its slot's file, which it has as kSlabFile. Empty if it has none.
+  static std::string SlabName();
+  static constexpr int kSlabFile = 3;
 
  private:
   struct Slot {
@@ -59,6 +64,8 @@ class Supervisor {
   void Start(int index) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const Options options_;
+  const std::string name_;
+  std::vector<Descriptor> slabs_;  // By slot.
   absl::Mutex mutex_;
   std::vector<Slot> slots_ ABSL_GUARDED_BY(mutex_);
   bool draining_ ABSL_GUARDED_BY(mutex_) = false;

@@ -25,7 +25,8 @@ class ContextService final
   grpc::Status CreateContext(grpc::ServerContext* context, const v1::CreateContextRequest* request,
                              v1::CreateContextResponse* response) override {
     return Manage(*context, *request, [&](const std::string& caller, KeepWaiting) {
-      return Give(contexts_.Create(caller, request->spec()), *response->mutable_context());
+      return Give(front_.coordinator.CreateContext(caller, request->spec()),
+                  *response->mutable_context());
     });
   }
 

@@ -131,8 +131,12 @@ class RunningServer final : public Server {
     coordinator_->group().Drain();
     front_->draining = true;
     const double deadline = Now() + seconds;
-    while (coordinator_->busy() && Now() < deadline && keep_waiting().ok())
+    Contexts& contexts = coordinator_->contexts();
+    while ((coordinator_->busy() || contexts.count() > 0) && Now() < deadline &&
+           keep_waiting().ok())
       absl::SleepFor(absl::Milliseconds(10));
+    if (const int64_t lost = contexts.count(); lost > 0)
+      Log(LogLevel::kError, "contexts lost, since the server is stopping", {{"contexts", lost}});
     // The last replies may still be on their way. A health watch never ends, hence the bound.
     if (!coordinator_->busy()) grace_seconds_ = std::clamp(deadline - Now(), grace_seconds_, 10.0);
   }

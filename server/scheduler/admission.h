@@ -42,6 +42,8 @@ class Admission {
   // Makes a reservation's pages outlast it, until they are given back. So only a step that has
   // succeeded can cause another request to be refused.
   void Keep(const Reservation& reservation);
+  // Counts pages of an earlier epoch as kept.
+  void Inherit(int rank, int64_t bytes) { GiveBack(rank, -bytes); }
   void GiveBack(int rank, int64_t bytes);
 
   Load load() const;

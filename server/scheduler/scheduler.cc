@@ -15,8 +15,8 @@ Scheduler::Scheduler(std::shared_ptr<Epoch> epoch, std::shared_ptr<Sequencer> se
       shard_addresses(std::move(shard_addresses)),
       admission(this->epoch->world(), this->hardware.memory_bytes, max_waiting) {}
 
-absl::StatusOr<std::shared_ptr<Scheduler>> Scheduler::Of(const Group& group) {
-  ASSIGN_OR_RETURN(const std::shared_ptr<Workload> workload, group.Acquire());
+absl::StatusOr<std::shared_ptr<Scheduler>> Scheduler::Of(const Group& group, bool while_draining) {
+  ASSIGN_OR_RETURN(const std::shared_ptr<Workload> workload, group.Acquire(while_draining));
   return std::static_pointer_cast<Scheduler>(workload);
 }
 

@@ -18,7 +18,7 @@ struct Scheduler final : Workload {
             std::vector<std::string> shard_addresses, int max_waiting);
 
   // For a group whose workloads are schedulers. Fails as Group::Acquire does.
-  static absl::StatusOr<std::shared_ptr<Scheduler>> Of(const Group& group);
+  static absl::StatusOr<std::shared_ptr<Scheduler>> Of(const Group& group, bool while_draining);
 
   void Describe(v1::GetStatusResponse& status) const override;
 

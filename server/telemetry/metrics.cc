@@ -72,6 +72,9 @@ Metrics::Metrics(int world)
       contexts_dropped(EndCounter(registry_, "dropped")),
       contexts_expired(EndCounter(registry_, "expired")),
       contexts_lost(EndCounter(registry_, "lost")),
+      contexts_recovered(Counters(registry_, "contexts_recovered_total",
+                                  "Contexts that were carried into a new epoch.")
+                             .Add({})),
       contexts(Gauges(registry_, "contexts", "Contexts that exist.").Add({})),
       context_tokens(Gauges(registry_, "context_tokens", "The sum of their lengths.").Add({})),
       ready(Gauges(registry_, "group_ready", "1 while the group takes calls, and otherwise 0.")

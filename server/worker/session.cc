@@ -38,7 +38,9 @@ void WriteUsage(Usage usage, int rank, bool with_spans, rpc::SliceDone& done) {
 absl::Status Session::Follow(rpc::JoinResponse order) {
   if (order.has_form()) return Connect(order.form());
   if (order.has_run_slice()) return Run(order.run_slice());
-  if (order.has_free_pages()) pages_.Free(order.free_pages().ids());
+  const auto& bounds = order.unused().bounds();
+  for (int i = 0; i + 1 < bounds.size(); i += 2)
+    device_.backend->slab().Free({bounds[i], bounds[i + 1]});
   if (order.job().drop()) {
     Drop(order.job().job());
   } else if (order.has_job()) {
@@ -53,7 +55,7 @@ absl::Status Session::Connect(const rpc::Form& form) {
   const int world = form.transport_addresses_size();
   RETURN_IF_ERROR(device_.transport->Connect(epoch_, rank_, addresses));
   RETURN_IF_ERROR(reference::CheckExchange(*device_.backend, *device_.transport, rank_, world));
-  ASSIGN_OR_RETURN(auto buffer, device_.backend->NewPage(kMostSmallBytes, {}));
+  ASSIGN_OR_RETURN(auto buffer, device_.backend->NewWorkspace(kMostSmallBytes));
   stand_in_ = std::make_unique<StandIn>(*device_.backend, std::move(buffer));
   rpc::JoinRequest event;
   event.mutable_connected();
@@ -121,7 +123,7 @@ rpc::Answer Session::Obey(const rpc::JobOrder& order, Entry& entry) {
 
 absl::StatusOr<std::unique_ptr<Plan>> Session::MakePlan(const rpc::StartJob& start,
                                                         const Request& request, const Views& views,
-                                                        PageStore::Pages* new_pages) {
+                                                        StepPages* pages) {
   ASSIGN_OR_RETURN(Problem built, request.Build(std::string(start.descriptors())));
   const auto problem = std::make_shared<const Problem>(std::move(built));
   const Strategy strategy{static_cast<Strategy::Kind>(start.strategy()), start.ulysses_degree()};
@@ -130,26 +132,27 @@ absl::StatusOr<std::unique_ptr<Plan>> Session::MakePlan(const rpc::StartJob& sta
   if (start.has_results_apart()) SetResultApart(schedule);
   ShiftPeers(schedule, start.first_rank());
   Transport* transport = device_.transport.get();
-  if (new_pages == nullptr)
+  if (pages == nullptr)
     return Plan::Create(problem, StandIn::Fit(std::move(schedule)), *stand_in_, transport);
-  ASSIGN_OR_RETURN(PageMemory pages, pages_.For(start.spec().step(), *new_pages));
+  ASSIGN_OR_RETURN(PageMemory memory,
+                   pages->Locate(start.spec().step(), rank_, device_.backend->slab()));
   return Plan::Create(problem, std::move(schedule), *device_.backend, transport, views,
-                      std::move(pages));
+                      std::move(memory));
 }
 
 absl::Status Session::Open(const rpc::StartJob& start, bool rides, Entry& entry) {
   ASSIGN_OR_RETURN(const Request request, ReadRequest(start.spec()));
   ASSIGN_OR_RETURN(const std::shared_ptr<const DeviceTensors> tensors, imports_.Open(request));
-  PageStore::Pages new_pages;
+  StepPages pages;
   auto execution = [&]() -> absl::StatusOr<std::shared_ptr<Execution>> {
     ASSIGN_OR_RETURN(std::shared_ptr<Plan> plan, plans_.Get(start, tensors->views, [&] {
-      return MakePlan(start, request, tensors->views, &new_pages);
+      return MakePlan(start, request, tensors->views, &pages);
     }));
     return Execution::Create(std::move(plan), *device_.backend, tensors->views.like, tensors);
   }();
   const absl::Status refusal = execution.status();
   if (rides && absl::IsResourceExhausted(refusal)) {
-    new_pages.clear();
+    pages = {};
     ASSIGN_OR_RETURN(std::unique_ptr<Plan> plan, MakePlan(start, request, {}, nullptr));
     execution = Execution::Create(std::move(plan), *stand_in_);
   }
@@ -159,7 +162,7 @@ absl::Status Session::Open(const rpc::StartJob& start, bool rides, Entry& entry)
   if (entry.is_dropped) return absl::CancelledError("the job was dropped");
   entry.job = job;
   entry.failure = refusal;
-  entry.new_pages = std::move(new_pages);
+  entry.pages = std::move(pages);
   entry.wants_timeline = request.reporting.timeline();
   if (!start.ticket().empty()) tickets_[entry.ticket_digest = Digest(start.ticket())] = job;
   return absl::OkStatus();
@@ -178,6 +181,8 @@ absl::Status Session::Run(const rpc::RunSlice& order) {
     RETURN_IF_ERROR(entry->job->Obey(order.before(), unwanted));
   }
   if (!entry->job) return absl::InternalError("a slice came for an unknown job");
+  if (order.first_round() == 0 && order.portion() == 0)
+    RETURN_IF_ERROR(entry->pages.Begin(device_.backend->slab()));
   return entry->job->Launch(
       {{order.first_round(), order.end_round()}, {order.portion(), order.portions()}},
       [this, entry, id = order.job(), sequence = order.sequence()](absl::StatusOr<Usage> usage,
@@ -201,7 +206,7 @@ absl::Status Session::Run(const rpc::RunSlice& order) {
 absl::Status Session::Conclude(int64_t id, Entry& entry, rpc::SliceDone& done) {
   absl::ReleasableMutexLock lock(mutex_);
   if (entry.is_dropped) return absl::OkStatus();
-  pages_.Keep(std::exchange(entry.new_pages, {}));
+  entry.pages.Keep(device_.backend->slab());
   const std::optional<rpc::JobOrder> after = std::exchange(entry.after, std::nullopt);
   lock.Release();
   if (!after) return absl::OkStatus();

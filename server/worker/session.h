@@ -13,14 +13,14 @@
 #include "absl/synchronization/mutex.h"
 #include "engine/api.h"
 #include "server/worker/device_tensors.h"
-#include "server/worker/page_store.h"
 #include "server/worker/plan_cache.h"
 #include "server/worker/rank_job.h"
 #include "server/worker/stand_in.h"
+#include "server/worker/step_pages.h"
 
 namespace ringfold {
 
-// A worker's state in one epoch: its device, its jobs and its pages. A job's orders may take long,
+// A worker's state in one epoch: its device and its jobs. A job's orders may take long,
 // so each job obeys them on a thread of its own, unless they ride with a slice. Thread-safe.
 class Session {
  public:
@@ -32,7 +32,6 @@ class Session {
         rank_(rank),
         device_(std::move(device)),
         report_(std::move(report)),
-        pages_(*device_.backend, rank),
         imports_(*device_.backend) {}
 
   // Follows one of the coordinator's orders. After an error, the session must be closed.
@@ -52,7 +51,7 @@ class Session {
     std::shared_ptr<RankJob> job;  // Null if it could not be opened.
     absl::Status failure;
     std::string ticket_digest;
-    PageStore::Pages new_pages;
+    StepPages pages;
     std::deque<rpc::JobOrder> orders;
     std::optional<rpc::JobOrder> after;
     bool wants_timeline = false, has_thread = false, is_dropped = false;
@@ -65,9 +64,9 @@ class Session {
   // Plans this rank's part of a job, and reserves its memory. A job that `rides` takes slices even
   // if there is none, and fails with its last.
   absl::Status Open(const rpc::StartJob& start, bool rides, Entry& entry);
-  // Without `new_pages`, it is for the stand-in.
+  // Without `pages`, it is for the stand-in.
   absl::StatusOr<std::unique_ptr<Plan>> MakePlan(const rpc::StartJob& start, const Request& request,
-                                                 const Views& views, PageStore::Pages* new_pages);
+                                                 const Views& views, StepPages* pages);
   absl::Status Run(const rpc::RunSlice& order);
   absl::Status Conclude(int64_t id, Entry& entry, rpc::SliceDone& done);
   void Drop(int64_t id);
@@ -76,7 +75,6 @@ class Session {
   const int rank_;
   const Device device_;
   const Report report_;
-  PageStore pages_;
   DeviceImports imports_;
   PlanCache plans_;
   std::unique_ptr<StandIn> stand_in_;  // Once connected.

@@ -31,10 +31,7 @@ class StandIn final : public Backend {
     return std::make_unique<Idle>();
   }
   absl::StatusOr<std::shared_ptr<std::byte>> NewWorkspace(int64_t) override { return buffer_; }
-  absl::StatusOr<std::shared_ptr<std::byte>> NewPage(int64_t bytes,
-                                                     std::span<const std::byte> from) override {
-    return backend_.NewPage(bytes, from);
-  }
+  Slab& slab() override { return backend_.slab(); }
   CacheKernels& cache_kernels() override { return backend_.cache_kernels(); }
 
   absl::Status Upload(std::span<const Piece>, const std::byte*, std::span<std::byte>) override {

@@ -81,6 +81,7 @@ class Membership {
     hello.set_device(options_.device.description);
     hello.set_host(HostName());
     hello.set_pid(getpid());
+    hello.set_slab(options_.device.slab);
     hello.set_slot(options_.slot);
     hello.set_memory_bytes(options_.memory_bytes);
     hello.set_loopback_only(options_.loopback_only);

@@ -16,6 +16,7 @@ namespace ringfold {
 struct TestedDevice {
   std::string backend, description;
   bool vendor_kernel_disabled = false;
+  std::string slab;  // As in Hello.
   std::vector<KernelTraits> kernels = Hardware().kernels;
   // Each epoch gets a new one, with those of the kernels that all the ranks have.
   std::function<absl::StatusOr<Device>(int rank, int world, std::vector<KernelTraits> kernels)>

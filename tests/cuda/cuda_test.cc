@@ -222,9 +222,9 @@ TEST_F(CudaTest, ALackOfMemoryIsNotForGood) {
 TEST_F(CudaTest, MemoryIsFreedAfterAFailure) {
   {
     const auto backend = CreateBackend(OpenGpu(0), {}).value();
-    const auto page = backend->NewPage(64, {}).value();
+    const auto page = backend->NewWorkspace(64).value();
     backend->stream(kComputeLane).Fail(absl::UnavailableError("a peer died"));
-    EXPECT_FALSE(backend->NewPage(64, {}).ok());
+    EXPECT_FALSE(backend->NewWorkspace(64).ok());
   }
   EXPECT_EQ(fake::LiveObjects(), 0);
 }

@@ -109,18 +109,24 @@ TEST_F(CudaTest, PlainRequestsWithFewQueriesDecodeWithAnyGroupOfHeads) {
   }
 }
 
-TEST_F(CudaTest, ANewPageBeginsWithACopyOfAnother) {
+TEST_F(CudaTest, PagesAreCopiedKeptAndFreed) {
   const auto backend = CreateBackend(OpenGpu(0), {}).value();
+  Slab& slab = backend->slab();
   // The fake GPUs' memory is the host's, and starts as 0xff.
-  const std::shared_ptr<std::byte> first = backend->NewPage(8, {}).value();
+  const Slab::Memory first = slab.New({0, 8}).value(), second = slab.New({64, 68}).value();
   std::fill_n(first.get(), 8, std::byte{7});
-  const std::shared_ptr<std::byte> second = backend->NewPage(4, {first.get(), 3}).value();
+  ASSERT_EQ(slab.Copy({first.get(), 3}, second.get()), absl::OkStatus());
   EXPECT_THAT(std::span(second.get(), 4),
               testing::ElementsAre(std::byte{7}, std::byte{7}, std::byte{7}, std::byte{0xff}));
+  slab.Keep(0, first);
+  slab.Keep(64, second);
+  slab.Free({0, 64});
+  EXPECT_FALSE(slab.Find({0, 8}).ok());
+  EXPECT_EQ(slab.Find({64, 68}).value(), second);
 
   fake::Behave({.failing_call = "cuMemAllocFromPoolAsync"});
-  EXPECT_EQ(backend->NewPage(8, {}).status().code(), absl::StatusCode::kResourceExhausted);
-  EXPECT_EQ(backend->NewPage(8, {}).status(), absl::OkStatus());
+  EXPECT_EQ(slab.New({0, 8}).status().code(), absl::StatusCode::kResourceExhausted);
+  EXPECT_EQ(slab.New({0, 8}).status(), absl::OkStatus());
 }
 
 }  // namespace

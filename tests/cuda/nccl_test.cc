@@ -25,7 +25,7 @@ bool UnevenExchangeEnds(uint32_t seed, const NcclApi& api, double patience_secon
   std::vector<std::shared_ptr<std::byte>> memory;
   for (int rank = 0; rank < kWorld; ++rank) {
     backends.push_back(OpenBackend(rank));
-    memory.push_back(backends.back()->NewPage(8, {}).value());
+    memory.push_back(backends.back()->NewWorkspace(8).value());
   }
   std::mt19937 random(seed);
   std::vector<std::vector<Transport::Message>> sends(kWorld), receives(kWorld);

@@ -117,6 +117,9 @@ def start(*command: object) -> Iterator[Started]:
             yield Started(process, Path(log.name))
         finally:
             process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(1)
+            process.terminate()  # It would otherwise wait for contexts that a test has left.
             try:
                 process.wait(40)
             finally:

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import ringfold
-from tests.support.service import serve, wait_for
+from tests.support.service import ANY_PORTS, PROGRAM, free_ports, serve, start, wait_for
 
 SPEC = {"kv_heads": 1, "head_dim": 128, "dtype": "float32"}
 Q = np.zeros((1, 1, 128), np.float32)
@@ -62,26 +62,88 @@ def test_a_dropped_context(client):
             call()
 
 
+@pytest.mark.parametrize("victims", [[1], [0, 1]])
 @pytest.mark.parametrize("during_a_step", [False, True])
-def test_a_workers_death(during_a_step):
+def test_pages_outlive_their_workers(during_a_step, victims):
     with ringfold.local(2, backend="cpu") as client:
-        context, victims = client.context(**SPEC), [client.status().workers[1].pid]
+        context, before = client.context(**SPEC), client.status()
         context.append(*filled(1, 5000))
+        fork, pids = context.fork(4000), [before.workers[rank].pid for rank in victims]
 
         def kill(*_):
-            if victims:
-                os.kill(victims.pop(), signal.SIGKILL)
+            while pids:
+                os.kill(pids.pop(), signal.SIGKILL)
 
         if not during_a_step:
             kill()
-        with pytest.raises(ringfold.DataLossError, match="lost"):
-            context.extend(Q, *filled(1, 2**15), progress=kill)
-        with pytest.raises(ringfold.DataLossError, match="lost"):
-            context.attend(Q)
-        assert client.contexts() == []
-        with client.context(**SPEC) as new:
-            new.append(*filled(3, 5000))
-            assert_holds(new, 5000, 3)
+        context.extend(Q, *filled(1, 2**15), progress=kill)
+        assert client.status().epoch > before.epoch
+        assert_holds(context, 5000 + 2**15, 1)
+        assert_holds(fork, 4000, 1)
+        held = sum(worker.context_bytes for worker in client.status().workers)
+        assert [held] == [x.bytes for x in client.contexts() if x.id == context.id]
+        context.drop()
+        fork.drop()
+        assert not any(worker.context_bytes for worker in client.status().workers)
+
+
+def test_only_the_contexts_of_a_lost_host_are_lost(monkeypatch):
+    monkeypatch.setenv("RINGFOLD_JOIN_SECRET", "a secret of the test's")
+    join = f"127.0.0.1:{free_ports(1)[0]}"
+    serving = PROGRAM, "serve", "--workers=1", "--world-size=2", f"--join-listen={join}", *ANY_PORTS
+    joining = PROGRAM, "worker", f"--join={join}", "--backend=cpu"
+    with start(*serving, "--backend=cpu") as started, start(*joining) as host:
+        server = started.await_ready()
+        with ringfold.Client(server.address) as client:
+            contexts = [client.context(**SPEC, page_tokens=8) for _ in range(3)]
+            for context, length in zip(
+                contexts, (8, 8, 16), strict=True
+            ):  # One rank, the other, both.
+                context.append(*filled(1, length))
+            host.process.kill()
+            with start(*joining):
+                with pytest.raises(
+                    ringfold.DataLossError, match="lost with a worker's memory: rank"
+                ):
+                    contexts[2].attend(Q)
+                (survivor,) = map(client.open_context, client.contexts())
+                survivor.append(*filled(1, 9))
+                assert_holds(survivor, 17, 1)
+                wait_for(
+                    lambda: server.metrics()['ringfold_contexts_ended_total{reason="lost"}'] == 2
+                )
+                assert server.metrics()["ringfold_contexts_recovered_total"] == 1
+                survivor.drop()
+
+
+def test_a_draining_server_serves_its_contexts_until_they_are_dropped():
+    with (
+        serve(2, "--backend=cpu", "--drain-timeout=100") as server,
+        ringfold.Client(server.address) as client,
+    ):
+        context = client.context(**SPEC)
+        context.append(*filled(1, 4))
+        server.process.terminate()
+        wait_for(lambda: client.status().state == "draining")
+        with pytest.raises(ringfold.UnavailableError, match="draining"):
+            client.context(**SPEC, retries=0)
+        os.kill(server.worker_pids()[0], signal.SIGKILL)
+        context.append(*filled(1, 3))
+        assert_holds(context, 7, 1)
+        context.drop()
+        assert server.process.wait(60) == 0
+        assert "contexts lost" not in server.log.read_text()
+
+
+def test_a_drain_that_runs_out_logs_what_it_loses():
+    with (
+        serve(1, "--backend=cpu", "--drain-timeout=0.2") as server,
+        ringfold.Client(server.address) as client,
+    ):
+        client.context(**SPEC)
+        server.process.terminate()
+        assert server.process.wait(60) == 0
+        assert "contexts lost, since the server is stopping" in server.log.read_text()
 
 
 def test_another_replica(client, servers):
@@ -274,12 +336,12 @@ def test_an_idle_stream_does_not_keep_a_server_from_stopping():
         serve(1, "--backend=cpu", "--drain-timeout=600") as server,
         ringfold.Client(server.address, retries=0) as client,
     ):
-        context = client.context(**SPEC)
-        context.append(*filled(1, 5))
+        with client.context(**SPEC) as context:
+            context.append(*filled(1, 5))
         server.process.terminate()
         assert server.process.wait(30) == 0
         with pytest.raises(ringfold.UnavailableError):
-            context.attend(Q)
+            client.status()
 
 
 IDLE_STREAMS = """

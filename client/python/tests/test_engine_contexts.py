@@ -224,7 +224,7 @@ def test_mistakes_change_nothing(keeper):
             (lambda: context.append(k[None], v[None]), r"expected \[tokens, heads, dim\]"),
             (lambda: context.extend(*new, window=(-2, 0)), "window is -2,0"),
             (lambda: context.extend(*new, sinks=[np.nan] * 4), "sinks"),
-            (lambda: context.extend(*new, out_dtype="int8"), "out_dtype"),
+            (lambda: context.extend(*new, out_dtype="int8"), "out.dtype is int8"),
             (lambda: context.truncate(4), "length is 4; expected 0 to the context's 3"),
             (lambda: keeper.step([context], *new, appended=[4]), "expected"),
             (lambda: keeper.step([context, context], q[:2]), "twice"),

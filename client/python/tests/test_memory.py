@@ -49,21 +49,19 @@ def test_a_small_job_that_gets_no_memory_fails_alone(workers):
     with serve(workers, *FIXED) as server, ringfold.Client(server.address, retries=0) as client:
         spec = {"kv_heads": 1, "head_dim": 128, "dtype": "float32"}
         kept, q = client.context(**spec, page_tokens=4), np.zeros((1, 1, 128), np.float32)
-        kept.append(ones(8, 1, 128), ones(8, 1, 128))
-        huge = [client.context(**spec, page_tokens=2**13) for _ in range(workers)]
+        kept.append(ones(4, 1, 128), ones(4, 1, 128))
         # Its inputs and results are small, but its float32 sums are not.
         wide = np.ones((220, 4, 1), np.float16), np.ones((2, 1, 1), np.float16)
         wide += (np.ones((2, 1, 576), np.float16),)
         epoch = client.status().epoch
         with capped(server.worker_pids()[-1]):
+            # Of two workers, the last has yet to map its slab, while the first waits for it.
+            new = q, ones(4, 1, 128), ones(4, 1, 128)
+            call, tensors = (client.attention, wide) if workers == 1 else (kept.extend, new)
             with pytest.raises(ringfold.ResourceExhaustedError, match="cannot allocate"):
-                client.step(huge, *[ones(workers, 1, 128)] * 3)
-            if workers == 1:
-                with pytest.raises(ringfold.ResourceExhaustedError, match="cannot allocate"):
-                    client.attention(*wide)
-            assert np.exp(kept.attend(q).lse.item()) == pytest.approx(8)
-        assert [x.length for x in huge] == [0] * workers
-        np.testing.assert_allclose(client.step(huge, *[ones(workers, 1, 128)] * 3).out, 1)
+                call(*tensors)
+            assert np.exp(kept.attend(q).lse.item()) == pytest.approx(4)
+        assert np.exp(kept.extend(*new).lse.item()) == pytest.approx(8)
         np.testing.assert_allclose(client.attention(*wide).out, 1)
         assert client.status().epoch == epoch
 

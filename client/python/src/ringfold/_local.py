@@ -166,5 +166,9 @@ def local(
     named = {"workers": workers, "threads": threads, "backend": backend}
     command = [found, "serve", "--listen=127.0.0.1:0", "--metrics-listen=127.0.0.1:0"]
     command += [f"--{name}={value}" for name, value in named.items() if value is not None]
+    if not any(str(flag).startswith("--drain-timeout") for flag in flags):
+        command.append(
+            "--drain-timeout=0.5"
+        )  # Its contexts have no user once the client is closed.
     shared_memory = _options.flag("shared_memory", shared_memory)
     return LocalClient([*command, *flags], shared_memory, _options.path(path))

@@ -1,0 +1,46 @@
+#include "server/worker/step_pages.h"
+
+#include "engine/base/status.h"
+
+namespace ringfold {
+
+absl::StatusOr<PageMemory> StepPages::Locate(const rpc::StepSpec& step, int rank, Slab& slab) {
+  if (step.contexts().empty()) return PageMemory();
+  const int64_t token_bytes = ShapeOf(step.shape()).token_bytes();
+  PageMemory memory;
+  for (const rpc::ContextPages& context : step.contexts()) {
+    const auto range_of = [&](int64_t id) {
+      return Range{0, context.page_tokens() * token_bytes}.Shifted(id / step.world() *
+                                                                   Slab::kAlignment);
+    };
+    for (int index = 0; index < context.pages_size(); ++index) {
+      const int64_t id = context.pages(index);
+      Slab::Memory& page = memory.emplace_back();
+      if (id % step.world() != rank) continue;
+      if (index < context.first_new()) {
+        ASSIGN_OR_RETURN(page, slab.Find(range_of(id)));
+        continue;
+      }
+      ASSIGN_OR_RETURN(page, slab.New(range_of(id)));
+      made_.emplace_back(range_of(id).begin, page);
+      if (index == context.first_new() && context.has_copy_of()) {
+        ASSIGN_OR_RETURN(Slab::Memory shared, slab.Find(range_of(context.copy_of())));
+        copies_.push_back(
+            {std::move(shared), page, context.length() % context.page_tokens() * token_bytes});
+      }
+    }
+  }
+  return memory;
+}
+
+absl::Status StepPages::Begin(Slab& slab) {
+  for (const auto& [from, to, bytes] : std::exchange(copies_, {}))
+    RETURN_IF_ERROR(slab.Copy(std::span(from.get(), bytes), to.get()));
+  return absl::OkStatus();
+}
+
+void StepPages::Keep(Slab& slab) {
+  for (auto& [offset, memory] : std::exchange(made_, {})) slab.Keep(offset, std::move(memory));
+}
+
+}  // namespace ringfold
