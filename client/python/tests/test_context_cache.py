@@ -382,3 +382,44 @@ def test_a_compiled_model(cache):
     mask, compiled = PADDING["left"], torch.compile(ours, backend="eager")
     want = in_turns(eager, IDS, mask, [19], None)
     assert_close(in_turns(compiled, IDS, mask, [17, 1, 1], cache), want)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt_oss", "llama4_text", "deepseek_v3", "gemma3n_text"])
+def test_an_engine(engine, name):
+    ringfold.transformers.register(engine)
+    eager, ours = models = list(small_twins(name))
+    with ContextCache(engine, page_tokens=4) as cache:
+        assert_generates_the_same(models, cache, attention_mask=PADDING["left"], num_beams=2)
+        assert {info.length for info in engine.contexts()} == {3 + 7, 12 + 7, 19 + 7}
+        cache.reset()
+        ids, mask = torch.cat([IDS, IDS], 1), torch.cat([RIGHT, torch.ones_like(RIGHT)], 1)
+        want = in_turns(eager, ids, mask, [38], None)
+        assert_close(in_turns(ours, ids, mask, [17, 1, 1, 2, 10, 1, 6], cache), want)
+    assert not engine.contexts()
+
+
+@pytest.mark.parametrize("attender", ["client", "engine"])
+def test_storage_in_8_bits(request, attender):
+    attender, logits, held = request.getfixturevalue(attender), {}, {}
+    _, ours = twins("llama", MODELS["llama"] | {"head_dim": 64, "initializer_range": 0.1})
+    for storage in None, "float8_e4m3":
+        with ContextCache(attender, storage=storage, page_tokens=32) as cache:
+            logits[storage] = in_turns(ours, IDS, PADDING["left"], [17, 1, 1], cache)
+            held[storage] = sum(info.bytes for info in attender.contexts())
+    assert held["float8_e4m3"] < 0.27 * held[None]  # Of float32.
+    # A value with 3 bits of mantissa is off by at most 2**-4 of itself.
+    assert 0 < (logits["float8_e4m3"] - logits[None]).norm() < 2**-4 * logits[None].norm()
+
+
+def test_an_engine_with_a_group_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist = torch.distributed
+    dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        with (
+            ringfold.Engine(threads=1, group=dist.group.WORLD) as engine,
+            pytest.raises(ringfold.UnsupportedError, match="an Engine without a group"),
+        ):
+            ContextCache(engine)
+    finally:
+        dist.destroy_process_group()
