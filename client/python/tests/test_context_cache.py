@@ -361,7 +361,8 @@ def test_a_copy_that_is_collected_drops_its_contexts(client, cache):
 def test_collection_does_not_wait_for_the_drop(client, cache, monkeypatch):
     _, ours = twins("llama")
     ours(IDS, cache=cache)
-    collected, waits, drop = threading.Event(), [], ringfold.Context.drop
+    handle = type(client.open_context(client.contexts()[0]))
+    collected, waits, drop = threading.Event(), [], handle.drop
 
     def slow(context, **options):
         waits.append(collected.wait(2))
@@ -369,7 +370,7 @@ def test_collection_does_not_wait_for_the_drop(client, cache, monkeypatch):
 
     twin = copy.deepcopy(cache)
     twin.cycle = twin
-    monkeypatch.setattr(ringfold.Context, "drop", slow)
+    monkeypatch.setattr(handle, "drop", slow)
     del twin
     gc.collect()
     collected.set()
