@@ -46,6 +46,20 @@ void Declare(App& app, ServeFlags& flags) {
       ->type_name("FOLDER")
       ->check(CLI::Validator(
           [](std::string& text) { return text == "off" ? "" : CLI::ExistingDirectory(text); }, ""));
+  app.option_defaults()->group("Where contexts go when it stops");
+  app.add_option(
+         "--hand-over-to", flags.hand_over_to,
+         "Another replica's --hand-over-listen or, with no secret, its --listen on loopback")
+      ->type_name("HOST:PORT")
+      ->check(NotEmpty());
+  app.add_option("--hand-over-listen", flags.hand_over_listen,
+                 "Take the contexts of replicas that have the join secret")
+      ->type_name("HOST:PORT")
+      ->check(NotEmpty());
+  app.add_option("--state-dir", flags.state_dir,
+                 "Write them here, and serve them from here at the next start")
+      ->type_name("FOLDER")
+      ->check(NotEmpty());
   app.option_defaults()->group("Load and faults");
   AddSeconds(app, "--context-ttl", flags.context_ttl, "Drop a context that is idle for this long");
   app.add_option("--max-waiting", flags.max_waiting, "Requests that may wait for memory")
@@ -61,7 +75,7 @@ void Declare(App& app, ServeFlags& flags) {
       ->type_name("SECONDS")
       ->check(Number(1));
   AddSeconds(app, "--drain-timeout", flags.drain_timeout,
-             "How long running calls get to finish on SIGTERM");
+             "How long running calls and contexts get on SIGTERM");
   AddLog(app, flags.log);
 }
 
@@ -165,6 +179,32 @@ void Declare(App& app, StatusFlags& flags) {
   AddCredentials(app, flags.credentials);
 }
 
+void Declare(App& app, ContextsFlags& flags) {
+  app.description("List, drop, save and load a server's contexts");
+  app.require_subcommand(0, 1)->fallthrough();
+  const auto add = [&](ContextsFlags::Action action, const char* name, const char* help) {
+    return app.add_subcommand(name, help)->callback([&flags, action] { flags.action = action; });
+  };
+  add(ContextsFlags::kList, "list", "Show those of this credential (the default)");
+  add(ContextsFlags::kDrop, "drop", "Free some")
+      ->add_option("ids", flags.ids, "Their ids")
+      ->required()
+      ->default_str("");
+  App* save = add(ContextsFlags::kSave, "save", "Write one to a safetensors file");
+  save->add_option("id", flags.ids, "Its id")->required()->expected(1)->default_str("");
+  save->add_option("-o,--output", flags.path, "The file")->required()->type_name("FILE");
+  add(ContextsFlags::kLoad, "load", "Make one from such a file, and print its id")
+      ->add_option("file", flags.path, "The file")
+      ->required();
+  app.add_option("--server", flags.target.server, "The server to call")
+      ->type_name("HOST:PORT")
+      ->default_str(kDefaultAddress);
+  AddSeconds(app, "--timeout", flags.target.timeout,
+             "Give up on a call after this long (default: never)");
+  app.add_flag("--json", flags.json, "Print JSON");
+  AddCredentials(app, flags.target.credentials);
+}
+
 void Declare(App& app, PlanFlags& flags) {
   app.description("Predict each strategy's time, traffic and memory, without a server");
   app.footer(
@@ -229,6 +269,7 @@ Command ParseCommandLine(int argc, char** argv) {
   AddCommand<BackwardFlags>(program, "backward", command);
   AddCommand<MergeFlags>(program, "merge", command);
   AddCommand<StatusFlags>(program, "status", command);
+  AddCommand<ContextsFlags>(program, "contexts", command);
   AddCommand<PlanFlags>(program, "plan", command);
   AddCommand<BenchFlags>(program, "bench", command);
   AddCommand<SelftestFlags>(program, "selftest", command);

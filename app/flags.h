@@ -98,6 +98,7 @@ struct ServeFlags {
   std::optional<int> world_size;
   std::optional<std::string> join_listen;
   std::string join_secret_file;
+  std::string hand_over_to, hand_over_listen, state_dir;
   int max_waiting = 1024;
   double stall_timeout = 60, heartbeat_timeout = 10, progress_timeout = 12, drain_timeout = 25;
   LogOptions log;
@@ -151,6 +152,15 @@ struct StatusFlags {
   std::string server = kDefaultAddress;
   CredentialFlags credentials;
   double timeout = 10;
+  bool json = false;
+};
+
+struct ContextsFlags {
+  enum Action : uint8_t { kList, kDrop, kSave, kLoad };
+  Action action = kList;
+  std::vector<std::string> ids;
+  std::string path;
+  TargetFlags target{.server = kDefaultAddress};
   bool json = false;
 };
 

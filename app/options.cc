@@ -123,7 +123,8 @@ std::vector<Option*> AddGroup(App& app, GroupFlags& flags, int least_workers) {
 
 void AddJoinSecret(App& app, std::string& path) {
   AddFile(app, "--join-secret-file", path,
-          "The secret that all hosts of the group share (default: $RINGFOLD_JOIN_SECRET)");
+          "The secret that the group's hosts, and its replicas, share (default: "
+          "$RINGFOLD_JOIN_SECRET)");
 }
 
 std::vector<Option*> AddCredentials(App& app, CredentialFlags& flags) {

@@ -51,10 +51,15 @@ absl::Status AddRemoteWorkers(const ServeFlags& flags, ServerOptions& options) {
                                       options.workers, " of --workers")
                             : Invalid("--workers is 0, which needs --world-size");
   }
-  if (!flags.world_size && (flags.join_listen || !flags.join_secret_file.empty()))
-    return Invalid("--join-listen and --join-secret-file go with --world-size");
-  if (options.world > options.workers) {
-    options.join_listen = flags.join_listen.value_or("127.0.0.1:7466");
+  const bool has_remote = options.world > options.workers,
+             has_replicas = !flags.hand_over_to.empty() || !flags.hand_over_listen.empty();
+  if (!flags.world_size &&
+      (flags.join_listen || (!flags.join_secret_file.empty() && !has_replicas)))
+    return Invalid(
+        "--join-listen and --join-secret-file go with --world-size, or the latter with hand-overs");
+  if (has_remote) options.join_listen = flags.join_listen.value_or("127.0.0.1:7466");
+  const bool is_given = !flags.join_secret_file.empty() || std::getenv(kSecretVariable) != nullptr;
+  if (has_remote || (has_replicas && is_given)) {
     ASSIGN_OR_RETURN(options.join_secret, ReadJoinSecret(flags.join_secret_file));
   }
   return absl::OkStatus();
@@ -116,6 +121,9 @@ absl::Status Run(const ServeFlags& flags) {
   options.silence_seconds = flags.heartbeat_timeout;
   options.progress_seconds = flags.progress_timeout;
   options.context_ttl_seconds = flags.context_ttl;
+  options.hand_over_to = flags.hand_over_to;
+  options.hand_over_listen = flags.hand_over_listen;
+  options.state_folder = flags.state_dir;
   options.advertised_host = flags.shards.advertise;
   options.borrows = flags.shared_memory != "off";
   if (options.borrows && !flags.shared_memory.empty())

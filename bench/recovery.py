@@ -9,6 +9,7 @@ from pathlib import Path
 from statistics import median
 
 import numpy as np
+import ringfold
 from safetensors.numpy import save_file
 
 from bench.measure import table
@@ -16,6 +17,7 @@ from tests.support.hosts import NoPrivilegeError, two_hosts
 from tests.support.service import PROGRAM, Server, Started, serve, start, wait_for
 
 LONG = ["bench", "--tokens=1M", "--heads=1", "--head-dim=16", "--strategies=zigzag", "--retries=0"]
+CPU = ["--threads=1", "--backend=cpu"]
 SHORT = ["bench", "--tokens=64", "--strategies=zigzag", "--repeats=1", "--retries=0"]
 
 
@@ -83,10 +85,49 @@ def partition() -> tuple[float, float]:
             return reported, seconds_until(lambda: succeeds(*on_a, *SHORT, target))
 
 
+def longest_step(
+    server: Server, fault: Callable[[], object], is_over: Callable[[], object]
+) -> float:
+    """Of a decoder on 1,024 tokens, beside 1 GiB of other contexts."""
+    x, longest = np.ones((2**14, 8, 128), np.float32), 0.0
+    with ringfold.Client(server.address) as client:
+        *others, context = (
+            client.context(kv_heads=8, head_dim=128, dtype="float32") for _ in range(9)
+        )
+        for other in others:
+            other.append(x, x)
+        context.append(x[:1024], x[:1024])
+        fault()
+        while not is_over():
+            begin = time.perf_counter()
+            context.extend(x[:1], x[:1], x[:1])
+            longest = max(longest, time.perf_counter() - begin)
+        for other in *others, context:
+            other.attend(x[:1])  # It raises if the context was lost.
+            other.drop()
+    return longest
+
+
+def pause_of_kill() -> float:
+    with serve(2, *CPU) as server:
+        victim, recovered = server.worker_pids()[1], "ringfold_contexts_recovered_total"
+        return longest_step(
+            server, lambda: os.kill(victim, signal.SIGKILL), lambda: server.metrics()[recovered]
+        )
+
+
+def pause_of_hand_over() -> float:
+    with serve(2, *CPU) as second, serve(2, *CPU, f"--hand-over-to={second.address}") as first:
+        return longest_step(
+            first, first.process.terminate, lambda: first.process.poll() is not None
+        )
+
+
 def recovery(folder: Path) -> None:
     """A fault during a long call on 2 workers; the median (and worst) of 3. Targets: a killed
     worker is reported in 3 s, and a frozen or cut-off one in 15 s; the group serves 10 s later; a
-    call that is given up frees it in 1 s."""
+    call that is given up frees it in 1 s. With 1 GiB of contexts, a decoder pauses for under 2 s
+    after a kill, and 0.5 s in a hand-over."""
 
     def row(name: str, measure: Callable[[], tuple[float, float]]) -> list[str]:
         try:
@@ -95,7 +136,7 @@ def recovery(folder: Path) -> None:
             return [name, f"skipped: {error}", ""]
         return [name, *(f"{median(x):.2f} s ({max(x):.2f})" if any(x) else "" for x in columns)]
 
-    with serve(2, "--threads=1", "--backend=cpu") as server:
+    with serve(2, *CPU) as server:
         faults: dict[str, Callable[[], tuple[float, float]]] = {
             "a worker is killed": lambda: lose_worker(server, signal.SIGKILL),
             "a worker is frozen": lambda: lose_worker(server, signal.SIGSTOP),
@@ -106,3 +147,9 @@ def recovery(folder: Path) -> None:
         }
         header = ["fault", "the call fails after", "the group is free after a further"]
         table(header, (row(*fault) for fault in faults.items()))
+    pauses = {"a worker is killed": pause_of_kill, "a hand-over": pause_of_hand_over}
+    measured = ((name, [measure() for _ in range(3)]) for name, measure in pauses.items())
+    table(
+        ["event", "the longest step"],
+        ([x, f"{median(y):.2f} s ({max(y):.2f})"] for x, y in measured),
+    )

@@ -67,6 +67,8 @@ class Context {
   absl::StatusOr<Context> Fork(std::optional<int64_t> length = std::nullopt,
                                const CallOptions& call = {}) const;
   absl::Status Drop(const CallOptions& call = {}) const;
+  // Writes a safetensors file, which appears whole or not at all.
+  absl::Status Save(const std::string& path, const CallOptions& call = {}) const;
 
  private:
   friend class Client;
@@ -74,7 +76,11 @@ class Context {
 
   absl::Status Truncate(int64_t length, const std::string& only_retry_key, const CallOptions& call);
 
-  std::shared_ptr<const Connection> connection_;  // To its replica.
+  // Calls act(connection) at its replica, and follows it to another.
+  template <typename Act>
+  auto AtReplica(const Act& act) const;
+
+  mutable std::shared_ptr<const Connection> connection_;  // To its replica.
   v1::ContextInfo info_;
   std::string unsettled_;  // The retry key of a step that failed, but may have been applied.
 };
@@ -107,6 +113,8 @@ class Client {
 
   absl::StatusOr<Context> CreateContext(const v1::ContextSpec& spec,
                                         const CallOptions& call = {}) const;
+  // From a file that Context::Save wrote.
+  absl::StatusOr<Context> LoadContext(const std::string& path, const CallOptions& call = {}) const;
   // Those of this credential, on the replica that answers.
   absl::StatusOr<std::vector<Context>> ListContexts(const CallOptions& call = {}) const;
 

@@ -66,7 +66,7 @@ absl::Status Connection::Call(
     if (deadline != absl::InfiniteFuture()) context->set_deadline(absl::ToChronoTime(deadline));
     if (!options_.token.empty()) context->AddMetadata("authorization", "Bearer " + options_.token);
     absl::Status status = attempt(std::move(context));
-    if (!absl::IsUnavailable(status)) return status;
+    if (!absl::IsUnavailable(status) || status.message().starts_with(kMovedTo)) return status;
     if (IsUntrustedPeer(status)) {
       return absl::UnauthenticatedError(
           absl::StrCat("the TLS handshake with ", Quote(address_), " failed: ", status.message()));

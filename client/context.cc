@@ -1,10 +1,13 @@
 // Context, and the calls of Client that make them.
 
+#include <algorithm>
 #include <utility>
 
 #include "absl/random/random.h"
+#include "absl/strings/strip.h"
 #include "client/client.h"
 #include "client/dialogue.h"
+#include "client/file.h"
 #include "ringfold/v1/context.grpc.pb.h"
 
 namespace ringfold {
@@ -36,7 +39,89 @@ int64_t TokensOf(const std::vector<TensorSource>& inputs, InputRole role) {
   return 0;
 }
 
+const absl::Status& StatusOf(const absl::Status& status) { return status; }
+template <typename T>
+const absl::Status& StatusOf(const absl::StatusOr<T>& result) {
+  return result.status();
+}
+
 }  // namespace
+
+template <typename Act>
+auto Context::AtReplica(const Act& act) const {
+  constexpr int kMostMoves = 8;
+  for (int moves = 0;; ++moves) {
+    auto result = act(*connection_);
+    const absl::Status& status = StatusOf(result);
+    if (std::string_view to = status.message();
+        moves < kMostMoves && absl::ConsumePrefix(&to, kMovedTo)) {
+      connection_ = connection_->To(std::string(to.substr(0, to.find(' '))));
+      continue;
+    }
+    if (info_.successor_address().empty() ||
+        !(absl::IsUnavailable(status) || absl::IsFailedPrecondition(status)))
+      return result;
+    std::shared_ptr<const Connection> successor = connection_->To(info_.successor_address());
+    auto there = act(*successor);
+    if (!StatusOf(there).ok()) return result;
+    connection_ = std::move(successor);
+    return there;
+  }
+}
+
+absl::StatusOr<Context> Client::LoadContext(const std::string& path,
+                                            const CallOptions& call) const {
+  ASSIGN_OR_RETURN(const std::shared_ptr<const InputFile> file, InputFile::Open(path));
+  v1::LoadContextResponse response;
+  RETURN_IF_ERROR(connection_->Call(
+      call, [&](const std::unique_ptr<grpc::ClientContext>& context) -> absl::Status {
+        const auto stream = Stub(connection_->channel()).LoadContext(context.get());
+        for (int64_t done = 0; done < file->size(); done += kChunkBytes) {
+          absl::StatusOr<std::string> bytes =
+              file->ReadText(done, std::min<int64_t>(kChunkBytes, file->size() - done));
+          if (!bytes.ok()) {
+            context->TryCancel();
+            return bytes.status();
+          }
+          v1::LoadContextRequest request;
+          request.set_data(absl::Cord(*std::move(bytes)));
+          if (!stream->Write(request)) break;
+        }
+        stream->WritesDone();
+        stream->Read(&response);
+        return FromGrpc(stream->Finish());
+      }));
+  return Context(connection_, response.context());
+}
+
+absl::Status Context::Save(const std::string& path, const CallOptions& call) const {
+  v1::SaveContextRequest request;
+  request.set_id(info_.id());
+  request.set_length(info_.length());
+  request.set_expected_version(info_.version());
+  const auto attempt = [&](const Connection& connection,
+                           grpc::ClientContext& context) -> absl::Status {
+    ASSIGN_OR_RETURN(const std::unique_ptr<OutputFile> file, OutputFile::Create(path));
+    const auto stream = Stub(connection.channel()).SaveContext(&context);
+    stream->WriteLast(request, {});
+    int64_t done = 0;
+    for (v1::SaveContextResponse response; stream->Read(&response);) {
+      for (const std::string_view flat : response.data().Chunks()) {
+        if (absl::Status status = file->Write(done, std::as_bytes(std::span(flat))); !status.ok()) {
+          context.TryCancel();
+          return status;
+        }
+        done += std::ssize(flat);
+      }
+    }
+    RETURN_IF_ERROR(FromGrpc(stream->Finish()));
+    return file->Commit();
+  };
+  return AtReplica([&](const Connection& connection) {
+    return connection.Call(call,
+                           [&](const auto& context) { return attempt(connection, *context); });
+  });
+}
 
 absl::StatusOr<Context> Client::CreateContext(const v1::ContextSpec& spec,
                                               const CallOptions& call) const {
@@ -97,17 +182,19 @@ absl::StatusOr<Result> Context::Step(std::span<const Part> parts,
   }
   for (const Part& part : parts) part.context->unsettled_ = header.retry_key();
 
-  const Connection& connection = *parts.front().context->connection_;
+  const Context& first = *parts.front().context;
   MemorySink sink;
-  const auto start = [&](grpc::ClientContext* context) {
-    return Stub(connection.channel()).Step(context);
-  };
-  Dialogue<v1::StepRequest, v1::StepResponse> dialogue(connection, std::move(request), inputs, sink,
-                                                       call);
-  ASSIGN_OR_RETURN(v1::Summary summary, dialogue.Run(start, kLongestIdle));
+  ASSIGN_OR_RETURN(v1::Summary summary, first.AtReplica([&](const Connection& connection) {
+    const auto start = [&](grpc::ClientContext* context) {
+      return Stub(connection.channel()).Step(context);
+    };
+    return Dialogue<v1::StepRequest, v1::StepResponse>(connection, request, inputs, sink, call)
+        .Run(start, kLongestIdle);
+  }));
   for (const Part& part : parts) {
     part.context->info_.set_length(part.context->length() + part.appended);
     part.context->unsettled_.clear();
+    part.context->connection_ = first.connection_;
   }
   return Result{std::move(sink.tensors[kOutOutput]), std::move(sink.tensors[kLseOutput]),
                 std::move(summary)};
@@ -124,7 +211,9 @@ absl::Status Context::Truncate(int64_t length, const std::string& only_retry_key
   request.set_length(length);
   request.set_expected_version(info_.version());
   request.set_only_retry_key(only_retry_key);
-  ASSIGN_OR_RETURN(const auto response, Ask(*connection_, &Stub::TruncateContext, request, call));
+  ASSIGN_OR_RETURN(const auto response, AtReplica([&](const Connection& at) {
+                     return Ask(at, &Stub::TruncateContext, request, call);
+                   }));
   info_ = response.context();
   return absl::OkStatus();
 }
@@ -135,14 +224,17 @@ absl::StatusOr<Context> Context::Fork(std::optional<int64_t> length,
   request.set_id(info_.id());
   request.set_length(length.value_or(info_.length()));
   request.set_expected_version(info_.version());
-  ASSIGN_OR_RETURN(const auto response, Ask(*connection_, &Stub::ForkContext, request, call));
+  ASSIGN_OR_RETURN(const auto response, AtReplica([&](const Connection& at) {
+                     return Ask(at, &Stub::ForkContext, request, call);
+                   }));
   return Context(connection_, response.context());
 }
 
 absl::Status Context::Drop(const CallOptions& call) const {
   v1::DropContextRequest request;
   request.set_id(info_.id());
-  return Ask(*connection_, &Stub::DropContext, request, call).status();
+  return AtReplica([&](const Connection& at) { return Ask(at, &Stub::DropContext, request, call); })
+      .status();
 }
 
 }  // namespace ringfold

@@ -214,10 +214,16 @@ SERVICE = {
         ),
         Panel(
             "Contexts ended",
-            "Lost ones went with a worker. Expired ones were left behind by their clients.",
+            "Lost ones went with a host or a GPU. Moved ones went to another group, or to disk.",
             "ops",
             {"{{reason}}": total(rate("contexts_ended_total"), "reason")},
             stacked=True,
+        ),
+        Panel(
+            "Contexts saved",
+            "Recovered ones outlived a fault. Received ones came from a group that stopped.",
+            "ops",
+            {name: total(rate(f"contexts_{name}_total")) for name in ("recovered", "received")},
         ),
     ],
 }

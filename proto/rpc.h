@@ -35,6 +35,9 @@ inline constexpr std::pair<const char*, int> kTransportSettings[] = {
 // failed. A client that is told so twice should not try again.
 inline constexpr std::string_view kFailedOnRequest = "while the workers were on this request";
 
+// In an UNAVAILABLE status, comes before the address of the replica that now has the contexts.
+inline constexpr std::string_view kMovedTo = "the contexts have moved to ";
+
 struct ChannelOptions {
   std::shared_ptr<grpc::ChannelCredentials> tls;  // Null for none.
   std::string server_name;                        // In the certificate, if not the address's host.

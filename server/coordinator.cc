@@ -109,9 +109,10 @@ absl::Status Coordinator::Run(const std::string& caller, rpc::JobSpec& spec,
 }
 
 absl::StatusOr<v1::ContextInfo> Coordinator::CreateContext(const std::string& caller,
-                                                           v1::ContextSpec spec) {
+                                                           v1::ContextSpec spec,
+                                                           KeepWaiting keep_waiting) {
   RETURN_IF_ERROR(group_.Acquire().status());
-  return contexts_.Create(caller, std::move(spec));
+  return contexts_.Create(caller, std::move(spec), keep_waiting);
 }
 
 void Coordinator::CountContextCall(const absl::Status& status, double seconds) {

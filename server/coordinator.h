@@ -35,7 +35,8 @@ class Coordinator {
   absl::StatusOr<JobRecord> Serve(Problem::Kind method, const std::string& caller,
                                   absl::StatusOr<rpc::JobSpec> spec, Call& call);
   // Only while the group is ready.
-  absl::StatusOr<v1::ContextInfo> CreateContext(const std::string& caller, v1::ContextSpec spec);
+  absl::StatusOr<v1::ContextInfo> CreateContext(const std::string& caller, v1::ContextSpec spec,
+                                                KeepWaiting keep_waiting);
   // Accounts for a call that manages contexts.
   void CountContextCall(const absl::Status& status, double seconds);
 

@@ -30,6 +30,8 @@ class Slab {
   virtual absl::StatusOr<Memory> Find(Range page) = 0;
   // From a page that no queued work writes to, to a new one. It blocks.
   virtual absl::Status Copy(std::span<const std::byte> from, std::byte* to) = 0;
+  // From the host's memory. Later copies and steps see it.
+  virtual absl::Status Write(std::span<const std::byte> from, std::byte* to) = 0;
   // Gives back the memory of a range that holds no page any more.
   virtual void Free(Range unused) = 0;
 };

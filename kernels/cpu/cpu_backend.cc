@@ -99,7 +99,7 @@ class CpuLauncher final : public Launcher {
           }
           Move(rows);
         });
-        RETURN_IF_ERROR(slab_.Copy(staged, page.data));
+        RETURN_IF_ERROR(slab_.Write(staged, page.data));
       }
     }
     return absl::OkStatus();

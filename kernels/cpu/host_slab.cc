@@ -34,7 +34,7 @@ absl::StatusOr<Slab::Memory> HostSlab::Find(Range page) {
   return Memory(Memory(), start_ + page.begin);
 }
 
-absl::Status HostSlab::Copy(std::span<const std::byte> from, std::byte* to) {
+absl::Status HostSlab::Write(std::span<const std::byte> from, std::byte* to) {
   while (!from.empty()) {
     const ssize_t written = pwrite(file_, from.data(), from.size(), to - start_);
     if (written < 0 && errno == EINTR) continue;

@@ -9,7 +9,7 @@
 namespace ringfold::cpu {
 
 // A slab that is a file in memory. It lasts for as long as any process has that open, so a worker's
-// successor finds its pages as they were. The mapping is read-only and only Copy changes the file,
+// successor finds its pages as they were. The mapping is read-only and only Write changes the file,
 // so no stray store of a dying process can reach a page.
 class HostSlab final : public Slab {
  public:
@@ -24,8 +24,10 @@ class HostSlab final : public Slab {
   absl::StatusOr<Memory> New(Range page) override { return Find(page); }
   void Keep(int64_t, Memory) override {}
   absl::StatusOr<Memory> Find(Range page) override;
-  // `from` may be any memory, and `to` any place in a page.
-  absl::Status Copy(std::span<const std::byte> from, std::byte* to) override;
+  absl::Status Copy(std::span<const std::byte> from, std::byte* to) override {
+    return Write(from, to);
+  }
+  absl::Status Write(std::span<const std::byte> from, std::byte* to) override;
   void Free(Range unused) override;
 
  private:

@@ -38,6 +38,11 @@ class PoolSlab final : public Slab {
     return pool_.Copy(from, reinterpret_cast<Address>(to));
   }
 
+  absl::Status Write(std::span<const std::byte> from, std::byte* to) override {
+    const Piece whole{.rows = std::ssize(from), .row_bytes = 1, .stride = 1};
+    return pool_.Upload({&whole, 1}, from.data(), reinterpret_cast<Address>(to));
+  }
+
   void Free(Range unused) override {
     std::vector<Memory> freed;  // Once the lock is let go.
     const absl::MutexLock lock(mutex_);

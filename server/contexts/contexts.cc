@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "absl/container/flat_hash_set.h"
 #include "engine/base/status.h"
 #include "engine/base/util.h"
 #include "server/common/secrets.h"
@@ -17,7 +16,7 @@ constexpr int kMostInStep = 1 << 14;
 constexpr int64_t kMostPagesInStep = 1 << 22;
 constexpr size_t kLongestRetryKey = 64;
 
-absl::Status Complete(v1::ContextSpec& spec, double longest_ttl) {
+absl::Status CompleteSpec(v1::ContextSpec& spec, double longest_ttl) {
   if (spec.value_dim() == 0) spec.set_value_dim(spec.head_dim());
   if (spec.ttl_seconds() == 0) spec.set_ttl_seconds(longest_ttl);
   if (spec.dtype() < 1 || spec.dtype() > kDTypeCount)
@@ -55,29 +54,9 @@ absl::Status CheckHeader(const v1::StepHeader& header, std::span<const std::stri
   return absl::OkStatus();
 }
 
-absl::Status Overtaken(std::string_view context, int64_t version, int64_t expected) {
-  return absl::AbortedError(absl::StrCat(context, " was truncated by another call: its version is ",
-                                         version, "; expected_version is ", expected));
-}
+std::string_view ReplicaOf(std::string_view id) { return id.substr(0, id.find('-')); }
 
 }  // namespace
-
-bool Contexts::Context::LastStepWas(const std::string& retry_key, int64_t length) const {
-  return !retry_key.empty() && length == retry_length &&
-         std::ranges::count(retry_keys, retry_key) > 0;
-}
-
-template <typename Request>
-absl::Status Contexts::Context::CheckPrefix(const Request& request, int64_t length) const {
-  const int64_t expected = request.has_expected_version() ? request.expected_version() : version;
-  if (expected != version && length > (expected == version - 1 ? kept_length : 0))
-    return Overtaken("the context", version, expected);
-  if (length < 0 || length > table.length())
-    return Invalid("length is ", length, "; expected 0 to the context's ", table.length());
-  if (length == 0 || length >= table.evicted()) return absl::OkStatus();
-  return Invalid("length is ", length, ", but by keep_tokens the context has evicted its first ",
-                 table.evicted(), " tokens; expected 0, or at least that many");
-}
 
 // Holds some contexts for one call, all at once so that two calls cannot wait for each other.
 class Contexts::Hold {
@@ -105,9 +84,10 @@ class Contexts::Hold {
     RETURN_IF_ERROR(Await(
         all_.mutex_,
         [&] ABSL_NO_THREAD_SAFETY_ANALYSIS {
-          return !all_.is_adopting_ && std::ranges::none_of(ids, is_held);
+          return !all_.is_adopting_ && !all_.is_frozen_ && std::ranges::none_of(ids, is_held);
         },
         keep_waiting));
+    RETURN_IF_ERROR(all_.departure_);
     is_counted_ = true;
     ++all_.holds_;
     for (const std::string& id : ids) {
@@ -116,6 +96,17 @@ class Contexts::Hold {
       contexts.push_back(context);
     }
     return absl::OkStatus();
+  }
+
+  // A new context, without an id, that shares the first tokens of the one that a request names.
+  template <typename Request>
+  absl::StatusOr<Context> Prefix(const std::string& caller, const Request& request,
+                                 KeepWaiting keep_waiting) {
+    RETURN_IF_ERROR(Take(caller, {request.id()}, keep_waiting));
+    const Context& parent = *contexts[0];
+    const int64_t length = request.has_length() ? request.length() : parent.table.length();
+    RETURN_IF_ERROR(parent.CheckPrefix(request, length));
+    return Context{.owner = caller, .spec = parent.spec, .table = parent.table.Prefix(length)};
   }
 
   std::vector<Context*> contexts;
@@ -129,6 +120,7 @@ Contexts::Contexts(Metrics& metrics, double ttl_seconds)
     : metrics_(metrics),
       ttl_seconds_(ttl_seconds),
       replica_(RandomHex(8)),
+      replicas_({replica_}),
       sweeper_(&Contexts::Sweep, this) {}
 
 Contexts::~Contexts() {
@@ -139,14 +131,14 @@ Contexts::~Contexts() {
   sweeper_.join();
 }
 
-void Contexts::set_replica_address(std::string address) {
+void Contexts::set_whereabouts(Whereabouts whereabouts) {
   const absl::MutexLock lock(mutex_);
-  replica_address_ = std::move(address);
+  whereabouts_ = std::move(whereabouts);
 }
 
 int64_t Contexts::count() {
   const absl::MutexLock lock(mutex_);
-  return std::ssize(all_);
+  return departure_.ok() ? std::ssize(all_) : 0;
 }
 
 void Contexts::Adopt(const std::shared_ptr<Scheduler>& scheduler) {
@@ -173,22 +165,106 @@ void Contexts::Adopt(const std::shared_ptr<Scheduler>& scheduler) {
       {{"recovered", recovered}, {"lost", lost}});
 }
 
-absl::StatusOr<v1::ContextInfo> Contexts::Create(const std::string& caller, v1::ContextSpec spec) {
-  RETURN_IF_ERROR(Complete(spec, ttl_seconds_));
+absl::StatusOr<v1::ContextSpec> Contexts::Complete(v1::ContextSpec spec) const {
+  RETURN_IF_ERROR(CompleteSpec(spec, ttl_seconds_));
+  return spec;
+}
+
+absl::StatusOr<v1::ContextInfo> Contexts::Create(const std::string& caller, v1::ContextSpec spec,
+                                                 KeepWaiting keep_waiting) {
+  RETURN_IF_ERROR(CompleteSpec(spec, ttl_seconds_));
   return Add({.owner = caller,
               .spec = spec,
-              .table = {slabs_, spec.page_tokens(), ShapeOf(spec).token_bytes()}});
+              .table = {slabs_, spec.page_tokens(), ShapeOf(spec).token_bytes()}},
+             keep_waiting);
 }
 
 absl::StatusOr<v1::ContextInfo> Contexts::Fork(const std::string& caller,
                                                const v1::ForkContextRequest& request,
                                                KeepWaiting keep_waiting) {
   Hold hold(*this);
-  RETURN_IF_ERROR(hold.Take(caller, {request.id()}, keep_waiting));
-  const Context& parent = *hold.contexts[0];
-  const int64_t length = request.has_length() ? request.length() : parent.table.length();
-  RETURN_IF_ERROR(parent.CheckPrefix(request, length));
-  return Add({.owner = caller, .spec = parent.spec, .table = parent.table.Prefix(length)});
+  ASSIGN_OR_RETURN(Context fork, hold.Prefix(caller, request, keep_waiting));
+  return Add(std::move(fork), keep_waiting);
+}
+
+absl::StatusOr<ContextState> Contexts::Snapshot(const std::string& caller,
+                                                const v1::SaveContextRequest& request,
+                                                KeepWaiting keep_waiting) {
+  return Hold(*this).Prefix(caller, request, keep_waiting);
+}
+
+absl::StatusOr<std::shared_ptr<Slabs::Page>> Contexts::NewPage(Scheduler& scheduler, int rank,
+                                                               int64_t bytes,
+                                                               KeepWaiting keep_waiting) {
+  std::vector<int64_t> none(scheduler.epoch->world()), wanted = none;
+  wanted[rank] = bytes;
+  ASSIGN_OR_RETURN(const Admission::Reservation reservation,
+                   scheduler.admission.Reserve(
+                       none,
+                       [&] {
+                         RETURN_IF_ERROR(scheduler.epoch->status());
+                         return keep_waiting();
+                       },
+                       wanted));
+  const absl::MutexLock lock(mutex_);  // So that no later epoch is adopted meanwhile.
+  RETURN_IF_ERROR(scheduler.epoch->status());
+  ASSIGN_OR_RETURN(std::shared_ptr<Slabs::Page> page, slabs_.NewPage(rank, bytes));
+  scheduler.admission.Keep(reservation);
+  page->Keep();
+  return page;
+}
+
+absl::Status Contexts::Receive(std::vector<Context> contexts) {
+  std::vector<std::unique_ptr<Context>> replaced;
+  const absl::MutexLock lock(mutex_);
+  RETURN_IF_ERROR(departure_);
+  RETURN_IF_ERROR(CheckRoom(contexts.size()));
+  for (const Context& context : contexts) {
+    const auto old = all_.find(context.id);
+    if (context.table.HasLostPages() || (old != all_.end() && old->second->is_held))
+      return absl::UnavailableError("the group has formed anew, or a context is in use here");
+  }
+  for (Context& context : contexts) {
+    // It came before, if that hand-over's reply was lost.
+    if (all_.contains(context.id))
+      replaced.push_back(Remove(context.id, metrics_.contexts_dropped));
+    replicas_.emplace(ReplicaOf(context.id));
+    Insert(std::move(context));
+  }
+  metrics_.contexts_received.Increment(static_cast<double>(contexts.size()));
+  return absl::OkStatus();
+}
+
+std::vector<std::string> Contexts::Ids() {
+  const absl::MutexLock lock(mutex_);
+  std::vector<std::string> ids;
+  ids.reserve(all_.size());
+  for (const auto& [id, context] : all_) ids.push_back(id);
+  return ids;
+}
+
+void Contexts::Inspect(const std::string& id, absl::FunctionRef<void(const Context&)> visit) {
+  const absl::MutexLock lock(mutex_);
+  if (const auto found = all_.find(id); found != all_.end() && EndOf(*found->second).ok())
+    visit(*found->second);
+}
+
+void Contexts::Freeze(bool is_frozen) {
+  const absl::MutexLock lock(mutex_);
+  is_frozen_ = is_frozen;
+}
+
+void Contexts::Depart(absl::Status reason) {
+  const absl::MutexLock lock(mutex_);
+  metrics_.contexts_moved.Increment(static_cast<double>(all_.size()));
+  departure_ = std::move(reason);
+  is_frozen_ = false;
+}
+
+absl::Status Contexts::AwaitThaw(KeepWaiting keep_waiting) {
+  RETURN_IF_ERROR(
+      Await(mutex_, [this]() ABSL_NO_THREAD_SAFETY_ANALYSIS { return !is_frozen_; }, keep_waiting));
+  return departure_;
 }
 
 absl::StatusOr<v1::ContextInfo> Contexts::Truncate(const std::string& caller,
@@ -207,6 +283,7 @@ absl::StatusOr<v1::ContextInfo> Contexts::Truncate(const std::string& caller,
   }
   PageTable table = context.table.Prefix(length);
   const absl::MutexLock lock(mutex_);
+  RETURN_IF_ERROR(AwaitThaw(keep_waiting));
   if (removes) {
     Replace(context, table);
     context.retry_keys.clear();
@@ -224,6 +301,7 @@ absl::Status Contexts::Drop(const std::string& caller, const std::string& id,
   if (absl::IsNotFound(status) || absl::IsDataLoss(status)) return absl::OkStatus();
   RETURN_IF_ERROR(status);
   const absl::MutexLock lock(mutex_);
+  RETURN_IF_ERROR(AwaitThaw(keep_waiting));
   dropped = Remove(id, metrics_.contexts_dropped);
   return absl::OkStatus();
 }
@@ -232,7 +310,7 @@ v1::ListContextsResponse Contexts::List(const std::string& caller) {
   v1::ListContextsResponse response;
   const absl::MutexLock lock(mutex_);
   for (const auto& [id, context] : all_) {
-    if (context->owner == caller && Find(caller, id).ok())
+    if (departure_.ok() && context->owner == caller && Find(caller, id).ok())
       *response.add_contexts() = Describe(*context);
   }
   std::ranges::sort(*response.mutable_contexts(), {}, &v1::ContextInfo::id);
@@ -266,8 +344,8 @@ absl::Status Contexts::Step(const std::string& caller, const std::shared_ptr<Sch
     if (ShapeOf(context.spec) != ShapeOf(spec.shape()))
       return Invalid("contexts 0 and ", i, " of the step differ in type or shape");
     if (step.has_expected_version() && step.expected_version() != context.version)
-      return Overtaken(absl::StrCat("context ", i, " of the step"), context.version,
-                       step.expected_version());
+      return context.Overtaken(absl::StrCat("context ", i, " of the step"),
+                               step.expected_version());
     const int64_t length =
         step.has_expected_length() ? step.expected_length() : context.table.length();
     const bool is_retry = context.LastStepWas(header.retry_key(), length) &&
@@ -295,8 +373,9 @@ absl::Status Contexts::Step(const std::string& caller, const std::shared_ptr<Sch
   }
 
   RETURN_IF_ERROR(run(growth));
-  scheduler->admission.Keep(growth.reservation);
   const absl::MutexLock lock(mutex_);
+  RETURN_IF_ERROR(AwaitThaw(keep_waiting));
+  scheduler->admission.Keep(growth.reservation);
   for (int i = 0; i < header.contexts_size(); ++i) {
     Context& context = *hold.contexts[i];
     tables[i].KeepNewPages();
@@ -318,25 +397,37 @@ absl::StatusOr<Contexts::Context*> Contexts::Find(const std::string& caller,
     return found->second.get();
   }
   if (const auto end = ends_.find(id); end != ends_.end()) return end->second;
-  if (id.size() > replica_.size() && id[replica_.size()] == '-' && !id.starts_with(replica_))
+  if (id.size() > replica_.size() && id[replica_.size()] == '-' &&
+      !replicas_.contains(ReplicaOf(id)))
     return absl::FailedPreconditionError(
         "the context is of another replica, or of this one before it restarted");
   return absl::NotFoundError(
       "there is no such context for this credential; it may have been dropped");
 }
 
-absl::StatusOr<v1::ContextInfo> Contexts::Add(Context context) {
+absl::Status Contexts::CheckRoom(size_t more) const {
+  if (all_.size() + more <= kMostContexts) return absl::OkStatus();
+  return absl::ResourceExhaustedError(
+      absl::StrCat("the server has its limit of ", kMostContexts, " contexts"));
+}
+
+absl::StatusOr<v1::ContextInfo> Contexts::Add(Context context, KeepWaiting keep_waiting) {
   context.id = absl::StrCat(replica_, "-", RandomHex(16));
-  context.last_used = Now();
   const absl::MutexLock lock(mutex_);
-  if (all_.size() >= kMostContexts)
-    return absl::ResourceExhaustedError(
-        absl::StrCat("the server has its limit of ", kMostContexts, " contexts"));
+  RETURN_IF_ERROR(AwaitThaw(keep_waiting));
+  RETURN_IF_ERROR(CheckRoom(1));
+  // A later epoch may have been adopted since its pages were made.
+  if (context.table.HasLostPages()) return absl::UnavailableError("the group has formed anew");
+  return Describe(Insert(std::move(context)));
+}
+
+ContextState& Contexts::Insert(Context context) {
+  context.last_used = Now();
   metrics_.contexts.Increment();
   metrics_.context_tokens.Increment(static_cast<double>(context.table.length()));
   std::unique_ptr<Context>& added = all_[context.id];
   added = std::make_unique<Context>(std::move(context));
-  return Describe(*added);
+  return *added;
 }
 
 void Contexts::Replace(Context& context, PageTable& table) {
@@ -369,12 +460,15 @@ v1::ContextInfo Contexts::Describe(const Context& context) const {
   info.set_evicted(context.table.evicted());
   info.set_bytes(context.table.bytes());
   info.set_idle_seconds(context.is_held ? 0 : Now() - context.last_used);
-  info.set_replica_address(replica_address_);
+  info.set_replica_address(whereabouts_.replica_address);
+  info.set_successor_address(whereabouts_.successor_address);
+  info.set_survives_restart(whereabouts_.survives_restart);
   return info;
 }
 
 void Contexts::Sweep() {
   while (true) {
+    slabs_.Flush();  // For pages that were in no table.
     std::vector<std::unique_ptr<Context>> gone;
     const absl::MutexLock lock(mutex_);
     if (mutex_.AwaitWithTimeout(absl::Condition(&stopping_), absl::Seconds(1))) return;

@@ -10,9 +10,10 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "absl/functional/function_ref.h"
 #include "server/common/await.h"
-#include "server/contexts/page_table.h"
+#include "server/contexts/context_state.h"
 
 namespace ringfold {
 
@@ -20,18 +21,25 @@ namespace ringfold {
 // context.proto lists. Calls on one context take turns. Thread-safe.
 class Contexts {
  public:
+  // As in ContextInfo.
+  struct Whereabouts {
+    std::string replica_address, successor_address;
+    bool survives_restart = false;
+  };
+
   // `metrics` must outlive it.
   Contexts(Metrics& metrics, double ttl_seconds);
   ~Contexts();
 
-  void set_replica_address(std::string address);
+  void set_whereabouts(Whereabouts whereabouts);
   int64_t count();
 
   // Carries the contexts into a new epoch, before that serves any call. Those are lost that had a
   // page in a slab which has not come back.
   void Adopt(const std::shared_ptr<Scheduler>& scheduler);
 
-  absl::StatusOr<v1::ContextInfo> Create(const std::string& caller, v1::ContextSpec spec);
+  absl::StatusOr<v1::ContextInfo> Create(const std::string& caller, v1::ContextSpec spec,
+                                         KeepWaiting keep_waiting);
   absl::StatusOr<v1::ContextInfo> Fork(const std::string& caller,
                                        const v1::ForkContextRequest& request,
                                        KeepWaiting keep_waiting);
@@ -47,31 +55,39 @@ class Contexts {
                     rpc::StepSpec& spec, std::span<const std::string> retry_keys,
                     KeepWaiting keep_waiting, absl::FunctionRef<absl::Status(Growth&)> run);
 
- private:
-  struct Context {
-    std::string id, owner;
-    v1::ContextSpec spec;
-    PageTable table;
-    absl::Status loss;
-    double last_used = 0;
-    bool is_held =
-        false;  // Then only the holder may change it, and it may read it without the lock.
-    std::vector<std::string> retry_keys;  // Of the last step, which began at retry_length.
-    int64_t retry_length = 0;
-    int64_t version = 0;
-    int64_t kept_length = 0;  // Of the version before.
+  // For contexts that come from a file or from another replica.
+  Slabs& slabs() { return slabs_; }
+  double ttl_seconds() const { return ttl_seconds_; }
+  absl::StatusOr<v1::ContextSpec> Complete(v1::ContextSpec spec) const;
+  // It counts against the rank's memory from now on.
+  absl::StatusOr<std::shared_ptr<Slabs::Page>> NewPage(Scheduler& scheduler, int rank,
+                                                       int64_t bytes, KeepWaiting keep_waiting);
+  // The first gives it an id. The second takes all of them or none, with the ids that they have.
+  absl::StatusOr<v1::ContextInfo> Add(ContextState context, KeepWaiting keep_waiting);
+  absl::Status Receive(std::vector<ContextState> contexts);
 
-    // Whether its last step had this retry key, and began at this length.
-    bool LastStepWas(const std::string& retry_key, int64_t length) const;
-    // Whether it has the first `length` tokens of the version that a request expects.
-    template <typename Request>
-    absl::Status CheckPrefix(const Request& request, int64_t length) const;
-  };
+  // For contexts that go there. A snapshot's pages do not change.
+  absl::StatusOr<ContextState> Snapshot(const std::string& caller,
+                                        const v1::SaveContextRequest& request,
+                                        KeepWaiting keep_waiting);
+  std::vector<std::string> Ids();
+  // Visits it as its last step left it, if it still exists. A step may be under way, so `visit`
+  // must be quick and must not copy the table.
+  void Inspect(const std::string& id, absl::FunctionRef<void(const ContextState&)> visit);
+  // While they are frozen, no call begins or takes effect.
+  void Freeze(bool is_frozen);
+  // Ends that for good: they are elsewhere now, and every call fails with `reason`.
+  void Depart(absl::Status reason);
+
+ private:
+  using Context = ContextState;
   class Hold;
 
   absl::StatusOr<Context*> Find(const std::string& caller, const std::string& id)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  absl::StatusOr<v1::ContextInfo> Add(Context context);
+  absl::Status AwaitThaw(KeepWaiting keep_waiting) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status CheckRoom(size_t more) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+  Context& Insert(Context context) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Leaves the old one in `table`, to be destroyed without the lock, since that writes to workers.
   void Replace(Context& context, PageTable& table) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   std::unique_ptr<Context> Remove(const std::string& id, prometheus::Counter& ends)
@@ -87,7 +103,10 @@ class Contexts {
   Slabs slabs_;
 
   absl::Mutex mutex_;
-  std::string replica_address_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_set<std::string> replicas_ ABSL_GUARDED_BY(mutex_);  // Whose contexts are here.
+  Whereabouts whereabouts_ ABSL_GUARDED_BY(mutex_);
+  bool is_frozen_ ABSL_GUARDED_BY(mutex_) = false;
+  absl::Status departure_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<std::string, std::unique_ptr<Context>> all_ ABSL_GUARDED_BY(mutex_);
   // What became of those that are gone, as far back as there is room.
   absl::flat_hash_map<std::string, absl::Status> ends_ ABSL_GUARDED_BY(mutex_);

@@ -11,6 +11,14 @@ namespace ringfold {
 PageTable::PageTable(Slabs& slabs, int64_t page_tokens, int64_t token_bytes)
     : slabs_(&slabs), page_tokens_(page_tokens), page_bytes_(page_tokens * token_bytes) {}
 
+PageTable::PageTable(Slabs& slabs, int64_t page_tokens, int64_t token_bytes, Range tokens,
+                     std::span<const std::shared_ptr<Page>> pages)
+    : PageTable(slabs, page_tokens, token_bytes) {
+  length_ = tokens.end;
+  first_page_ = tokens.begin / page_tokens;
+  for (int64_t i = 0; i < std::ssize(pages); ++i) OwnLeaf(first_page_ + i).push_back(pages[i]);
+}
+
 PageTable::~PageTable() {
   leaves_.clear();
   slabs_->Flush();
@@ -25,6 +33,18 @@ bool PageTable::HasLostPages() const {
     if (At(page)->rank() < 0) return true;
   }
   return false;
+}
+
+void PageTable::ForEachPage(
+    absl::FunctionRef<void(const std::shared_ptr<Page>&, int64_t)> visit) const {
+  for (int64_t page = first_page_; page < end_page(); ++page)
+    visit(At(page), BytesIn(page, {0, length_}).end);
+}
+
+Range PageTable::BytesIn(int64_t page, Range tokens) const {
+  const Range own = Intersect({0, page_tokens_}, tokens.Shifted(-page * page_tokens_));
+  const int64_t token_bytes = page_bytes_ / page_tokens_;
+  return {own.begin * token_bytes, own.end * token_bytes};
 }
 
 const std::shared_ptr<PageTable::Page>& PageTable::At(int64_t page) const {
@@ -84,6 +104,8 @@ absl::StatusOr<PageTable> PageTable::Extended(int64_t length, int64_t appended, 
     leaf.push_back(std::move(made));
   }
   next.length_ += appended;
+  for (int64_t page = last; appended > 0 && page < end; ++page)
+    next.At(page)->NoteWrite(BytesIn(page, {length, next.length_}));
 
   const int world = scheduler.epoch->world();
   order.set_length(length);

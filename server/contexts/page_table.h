@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "server/contexts/slabs.h"
@@ -21,6 +22,9 @@ class PageTable {
 
   // `slabs` must outlive it.
   PageTable(Slabs& slabs, int64_t page_tokens, int64_t token_bytes);
+  // With the pages that hold `tokens`. The earlier ones are evicted.
+  PageTable(Slabs& slabs, int64_t page_tokens, int64_t token_bytes, Range tokens,
+            std::span<const std::shared_ptr<Slabs::Page>> pages);
   PageTable(const PageTable&) = default;
   PageTable(PageTable&&) = default;
   PageTable& operator=(PageTable&&) = default;  // Only to one that has been moved from.
@@ -31,6 +35,9 @@ class PageTable {
   int64_t evicted() const { return first_page_ * page_tokens_; }
   int64_t bytes() const;
   bool HasLostPages() const;
+  // With how many of each one's bytes are this table's tokens.
+  void ForEachPage(
+      absl::FunctionRef<void(const std::shared_ptr<Slabs::Page>&, int64_t)> visit) const;
 
   // `length` is 0, or from evicted() to length().
   PageTable Prefix(int64_t length) const;
@@ -51,6 +58,7 @@ class PageTable {
   static constexpr int64_t kLeafPages = 256;
 
   int64_t end_page() const;
+  Range BytesIn(int64_t page, Range tokens) const;
   int64_t LeafOf(int64_t page) const { return page / kLeafPages - first_page_ / kLeafPages; }
   const std::shared_ptr<Page>& At(int64_t page) const;
   // The page's leaf, which no other table then has.

@@ -22,7 +22,11 @@ class Slabs {
   class Page {
    public:
     Page(Slabs& slabs, std::shared_ptr<Space> space, Range range, int64_t bytes)
-        : slabs_(slabs), space_(std::move(space)), range_(range), bytes_(bytes) {}
+        : slabs_(slabs),
+          space_(std::move(space)),
+          range_(range),
+          bytes_(bytes),
+          serial_(slabs.serials_++) {}
     Page(const Page&) = delete;
     Page& operator=(const Page&) = delete;
     ~Page();
@@ -31,6 +35,19 @@ class Slabs {
     int rank() const;
     // As in ContextPages.
     int64_t Id(int world) const;
+    int64_t offset() const { return range_.begin; }
+    int64_t bytes() const { return bytes_; }
+    // No other page has had it.
+    int64_t serial() const { return serial_; }
+
+    // Call it before some of its bytes are written. They must not leave a gap.
+    void NoteWrite(Range written) {
+      if (written.begin < std::exchange(filled_, written.end)) ++rewrites_;
+    }
+    int64_t filled() const { return filled_; }
+    // While this stays the same, so do the bytes that have been written.
+    int64_t rewrites() const { return rewrites_; }
+
     bool is_kept() const { return is_kept_; }
     // Call it once admission has kept its bytes. They are given back when it is destroyed.
     void Keep();
@@ -39,7 +56,9 @@ class Slabs {
     Slabs& slabs_;
     const std::shared_ptr<Space> space_;
     const Range range_;
-    const int64_t bytes_;
+    const int64_t bytes_, serial_;
+    int64_t filled_ = 0;
+    std::atomic<int64_t> rewrites_ = 0;
     bool is_kept_ = false;
   };
 
@@ -63,6 +82,7 @@ class Slabs {
     int64_t released_bytes = 0;
   };
 
+  std::atomic<int64_t> serials_ = 0;
   absl::Mutex mutex_;
   std::weak_ptr<Scheduler> scheduler_ ABSL_GUARDED_BY(mutex_);
   std::vector<std::shared_ptr<Space>> by_rank_ ABSL_GUARDED_BY(mutex_);

@@ -137,8 +137,7 @@ void Group::Leave(const Member& member) {
 
 absl::StatusOr<std::shared_ptr<Workload>> Group::Acquire(bool while_draining) const {
   const absl::MutexLock lock(mutex_);
-  if (while_draining && state_ == v1::GROUP_STATE_DRAINING && workload_ && leaver_.empty())
-    return workload_;
+  if (while_draining && workload_ && (leaver_.empty() || workload_->HasPages())) return workload_;
   if (state_ != v1::GROUP_STATE_READY) return absl::UnavailableError(WhyNotReady());
   return workload_;
 }
@@ -300,7 +299,7 @@ void Group::WatchEpoch(double now, double awake_since) {
   if (const std::vector<int> stuck = progress_->StuckSince(now - seconds);
       !stuck.empty() && now - awake_since > seconds)
     epoch_->Blame(stuck, absl::StrCat("made no progress for ", seconds, " s")).IgnoreError();
-  if (!leaver_.empty() && workload_.use_count() <= 1)
+  if (!leaver_.empty() && workload_.use_count() <= 1 && !(workload_ && workload_->HasPages()))
     epoch_->Abort(absl::UnavailableError(absl::StrCat(leaver_, " left"))).IgnoreError();
 }
 

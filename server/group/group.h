@@ -41,12 +41,14 @@ struct Capabilities {
   std::vector<std::string> shard_addresses;  // By rank, if every member has one.
 };
 
-// What serves calls during one epoch. A worker that is leaving waits until no call holds it.
+// What serves calls during one epoch. A worker that is leaving waits until no call holds it, and it
+// has no pages.
 class Workload {
  public:
   virtual ~Workload() = default;
   // Adds its part to a status that already lists the workers.
   virtual void Describe(v1::GetStatusResponse& status) const = 0;
+  virtual bool HasPages() const = 0;
 };
 
 // The state machine behind health, status and metrics:
@@ -70,8 +72,8 @@ class Group {
   void Hear(const Member& member, const rpc::JoinRequest& event);
   void Leave(const Member& member);
 
-  // Fails with UNAVAILABLE, and the reason, unless the group is ready, or would be but for a drain
-  // that the caller is let through.
+  // Fails with UNAVAILABLE, and the reason, unless the group is ready, or would be but for a drain,
+  // the server's or a worker's, that the caller is let through.
   absl::StatusOr<std::shared_ptr<Workload>> Acquire(bool while_draining = false) const;
   void Describe(v1::GetStatusResponse& status) const;
 

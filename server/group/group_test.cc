@@ -86,6 +86,7 @@ struct FakeWorkload final : Workload {
   FakeWorkload(std::shared_ptr<Epoch> epoch, Capabilities offered)
       : epoch(std::move(epoch)), offered(std::move(offered)) {}
   void Describe(v1::GetStatusResponse&) const override {}
+  bool HasPages() const override { return false; }
 
   std::shared_ptr<Epoch> epoch;
   Capabilities offered;

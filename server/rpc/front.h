@@ -20,8 +20,9 @@ struct Front {
 
   Coordinator& coordinator;
   Gate& gate;
-  const double stall_seconds;  // For which a stream's client may move next to nothing.
-  const int max_calls;         // Open at once. Each has a thread.
+  const double stall_seconds;           // For which a stream's client may move next to nothing.
+  const int max_calls;                  // Open at once. Each has a thread.
+  const std::string successor_address;  // As in ContextInfo.
   std::atomic<int> calls = 0;
   std::atomic<int64_t> held_bytes = 0;
   std::atomic<bool> draining = false;

@@ -32,6 +32,7 @@ grpc::ServerBidiReactor<Request, Response>* ServeStream(Front& front,
     return call->Conclude([&](Response& last) {
       *last.mutable_summary() = std::move(record.summary);
       if constexpr (requires { last.travel(); }) {
+        last.set_successor_address(front.successor_address);
         last.set_travel(record.strategy.kind == Strategy::kPassKeys ? v1::TRAVEL_KEYS
                                                                     : v1::TRAVEL_QUERIES);
       }

@@ -8,11 +8,13 @@
 #include "grpcpp/health_check_service_interface.h"
 #include "proto/chunk_order.h"
 #include "server/common/secrets.h"
+#include "server/contexts/state_folder.h"
 #include "server/group/supervisor.h"
 #include "server/rpc/attention_service.h"
 #include "server/rpc/context_service.h"
 #include "server/rpc/group_secret.h"
 #include "server/rpc/group_service.h"
+#include "server/rpc/hand_over.h"
 #include "server/telemetry/http_server.h"
 #include "server/telemetry/log.h"
 
@@ -21,6 +23,9 @@ namespace {
 
 constexpr int kCallsBeyondQueue = 1024;
 constexpr int kMessageOverhead = 1 << 20;
+constexpr double kRetrySeconds = 0.25;
+constexpr double kLingerSeconds =
+    1;  // After a hand-over, to tell clients where their contexts are.
 
 absl::StatusOr<HostPort> ParseFlag(std::string_view flag, const std::string& text) {
   absl::StatusOr<HostPort> address = HostPort::Parse(text);
@@ -50,6 +55,7 @@ class RunningServer final : public Server {
       const absl::MutexLock lock(supervising_);
       supervisor_.reset();
     }
+    replicas_.Stop();
     local_workers_.Stop();
     remote_workers_.Stop();
   }
@@ -58,6 +64,11 @@ class RunningServer final : public Server {
     ASSIGN_OR_RETURN(const HostPort address, ParseFlag("--listen", options.listen));
     RETURN_IF_ERROR(CheckExposure(address, options.access));
     ASSIGN_OR_RETURN(gate_, Gate::Open(options.access));
+    const bool is_open = address.IsLoopback() && !options.access.authenticates() && !gate_->tls();
+    RETURN_IF_ERROR(PrepareHandOvers(options, is_open));
+    if (!options.state_folder.empty()) {
+      ASSIGN_OR_RETURN(state_folder_, StateFolder::Open(options.state_folder, keep_waiting));
+    }
     const bool has_remote = options.world > options.workers;
     HostPort join_address{"127.0.0.1", 0};
     if (has_remote) {
@@ -92,16 +103,31 @@ class RunningServer final : public Server {
     // These two apply to the listeners made from here on.
     grpc::EnableDefaultHealthCheckService(true);
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+    // Without a secret, the other replica takes the contexts where it takes its clients.
+    const std::string successor = options.join_secret.empty() ? options.hand_over_to : "";
     front_ = std::make_unique<Front>(*coordinator_, *gate_, options.stall_seconds,
-                                     options.max_waiting + kCallsBeyondQueue);
-    const std::vector<grpc::Service*> offered = {
+                                     options.max_waiting + kCallsBeyondQueue, successor);
+    std::vector<grpc::Service*> offered = {
         services_.emplace_back(MakeAttentionService(*front_)).get(),
         services_.emplace_back(MakeContextService(*front_)).get()};
+    if (is_open && options.join_secret.empty())
+      offered.push_back(NewHandOverService(options.advertised_host));
+    Contexts& contexts = coordinator_->contexts();
+    const bool restores = state_folder_ && state_folder_->has_contexts();
+    contexts.Freeze(
+        restores);  // So that a client that is waiting is not told that its own is gone.
     ASSIGN_OR_RETURN(clients_,
                      Listen(address, offered, {gate_->tls(), kMaxMessageBytes + kMessageOverhead}));
-    if (!options.advertised_host.empty())
-      coordinator_->contexts().set_replica_address(
-          HostPort{options.advertised_host, clients_.address.port}.ToString());
+    const std::string& host = options.advertised_host;
+    contexts.set_whereabouts({host.empty() ? "" : HostPort{host, clients_.address.port}.ToString(),
+                              successor, state_folder_ != nullptr});
+    if (hand_over_address_) {
+      const bool is_own = host.empty() && !hand_over_address_->IsWildcard();
+      ASSIGN_OR_RETURN(replicas_,
+                       GroupSecret::Remote(options.join_secret)
+                           .Listen(hand_over_address_->ToString(),
+                                   *NewHandOverService(is_own ? hand_over_address_->host : host)));
+    }
     SetServing(false);
     if (!options.metrics_listen.empty()) RETURN_IF_ERROR(ServeMetrics(options.metrics_listen));
     if (has_remote) {
@@ -115,6 +141,53 @@ class RunningServer final : public Server {
     }
 
     StartWorkers(options, secret, join_address.IsLoopback());
+    RETURN_IF_ERROR(AwaitGroup(keep_waiting));
+    if (!restores) return absl::OkStatus();
+    ASSIGN_OR_RETURN(const auto scheduler,
+                     Scheduler::Of(coordinator_->group(), /*while_draining=*/false));
+    RETURN_IF_ERROR(state_folder_->Restore(contexts, *scheduler, keep_waiting));
+    contexts.Freeze(false);
+    Log(LogLevel::kInfo, "contexts restored", {{"contexts", contexts.count()}});
+    return absl::OkStatus();
+  }
+
+  std::string address() const override { return clients_.address.ToString(); }
+  std::string metrics_address() const override { return metrics_address_.ToString(); }
+
+  void Drain(double seconds, KeepWaiting keep_waiting) override {
+    coordinator_->group().Drain();
+    front_->draining = true;
+    absl::Status stop;
+    const auto goes_on = [&] { return stop = stop.ok() ? keep_waiting() : stop; };
+    const double deadline = Now() + seconds;
+    Contexts& contexts = coordinator_->contexts();
+    double linger_until = 0;
+    if (successor_ && contexts.count() > 0) {
+      // Half of the time is left for the state folder, if there is one.
+      const double end = deadline - (state_folder_ ? seconds / 2 : 0);
+      Persist("hand over the contexts", end, goes_on, [&] {
+        return HandOver(*coordinator_, successor_channel_(), *successor_, end - Now(), goes_on);
+      });
+      linger_until = Now() + kLingerSeconds;
+    }
+    if (state_folder_) {
+      Persist("store the contexts", deadline, goes_on, [&]() -> absl::Status {
+        ASSIGN_OR_RETURN(const auto scheduler,
+                         Scheduler::Of(coordinator_->group(), /*while_draining=*/true));
+        return state_folder_->Store(contexts, *scheduler->epoch, goes_on);
+      });
+    }
+    while ((coordinator_->busy() || contexts.count() > 0 || Now() < linger_until) &&
+           Now() < deadline && goes_on().ok())
+      absl::SleepFor(absl::Milliseconds(10));
+    if (const int64_t lost = contexts.count(); lost > 0)
+      Log(LogLevel::kError, "contexts lost, since the server is stopping", {{"contexts", lost}});
+    // The last replies may still be on their way. A health watch never ends, hence the bound.
+    if (!coordinator_->busy()) grace_seconds_ = std::clamp(deadline - Now(), grace_seconds_, 10.0);
+  }
+
+ private:
+  absl::Status AwaitGroup(KeepWaiting keep_waiting) {
     const absl::MutexLock lock(mutex_);
     RETURN_IF_ERROR(Await(
         mutex_, [this]() ABSL_NO_THREAD_SAFETY_ANALYSIS { return outcome_.has_value(); },
@@ -124,24 +197,43 @@ class RunningServer final : public Server {
                         : absl::UnavailableError(absl::StrCat("cannot start: ", outcome.message()));
   }
 
-  std::string address() const override { return clients_.address.ToString(); }
-  std::string metrics_address() const override { return metrics_address_.ToString(); }
-
-  void Drain(double seconds, KeepWaiting keep_waiting) override {
-    coordinator_->group().Drain();
-    front_->draining = true;
-    const double deadline = Now() + seconds;
-    Contexts& contexts = coordinator_->contexts();
-    while ((coordinator_->busy() || contexts.count() > 0) && Now() < deadline &&
-           keep_waiting().ok())
-      absl::SleepFor(absl::Milliseconds(10));
-    if (const int64_t lost = contexts.count(); lost > 0)
-      Log(LogLevel::kError, "contexts lost, since the server is stopping", {{"contexts", lost}});
-    // The last replies may still be on their way. A health watch never ends, hence the bound.
-    if (!coordinator_->busy()) grace_seconds_ = std::clamp(deadline - Now(), grace_seconds_, 10.0);
+  // Makes attempts for as long as there are contexts, and time.
+  void Persist(std::string_view aim, double deadline, KeepWaiting keep_waiting,
+               absl::FunctionRef<absl::Status()> attempt) {
+    for (absl::Status last; coordinator_->contexts().count() > 0 && keep_waiting().ok();) {
+      const absl::Status status = attempt();
+      if (!status.ok() && std::exchange(last, status) != status)
+        Log(LogLevel::kError, absl::StrCat("cannot ", aim), {{"reason", status.message()}});
+      if (status.ok() || Now() + kRetrySeconds >= deadline) return;
+      absl::SleepFor(absl::Seconds(kRetrySeconds));
+    }
   }
 
- private:
+  // Replicas know one another by their secret. With none, both must be open to their own host.
+  absl::Status PrepareHandOvers(const ServerOptions& options, bool is_open) {
+    const bool has_secret = !options.join_secret.empty();
+    if (!options.hand_over_to.empty()) {
+      ASSIGN_OR_RETURN(successor_, ParseFlag("--hand-over-to", options.hand_over_to));
+      if (!has_secret && !(is_open && successor_->IsLoopback())) {
+        return Invalid(
+            "--hand-over-to needs --join-secret-file, and the other replica's --hand-over-listen, "
+            "unless both listen on loopback without TLS or tokens");
+      }
+      // A new one each time, since the name may lead to several replicas.
+      successor_channel_ = [has_secret, secret = options.join_secret, to = options.hand_over_to] {
+        return has_secret ? GroupSecret::Remote(secret).OpenChannel(to) : OpenChannel(to);
+      };
+    }
+    if (options.hand_over_listen.empty()) return absl::OkStatus();
+    ASSIGN_OR_RETURN(hand_over_address_, ParseFlag("--hand-over-listen", options.hand_over_listen));
+    return has_secret ? absl::OkStatus() : Invalid("--hand-over-listen needs --join-secret-file");
+  }
+
+  grpc::Service* NewHandOverService(const std::string& host) {
+    const auto address = [this, host] { return HostPort{host, clients_.address.port}.ToString(); };
+    return services_.emplace_back(MakeHandOverService(*coordinator_, address)).get();
+  }
+
   absl::StatusOr<Listener> ListenForWorkers(const std::string& target, const GroupSecret& secret) {
     services_.push_back(MakeGroupService(coordinator_->group(), secret));
     return secret.Listen(target, *services_.back());
@@ -199,13 +291,17 @@ class RunningServer final : public Server {
   absl::Mutex supervising_;
   std::unique_ptr<Supervisor> supervisor_ ABSL_GUARDED_BY(supervising_);
 
+  std::optional<HostPort> successor_, hand_over_address_;
+  std::function<std::shared_ptr<grpc::Channel>()> successor_channel_;
+
   // Each of these uses those above it.
+  std::unique_ptr<StateFolder> state_folder_;
   std::unique_ptr<Gate> gate_;
   std::unique_ptr<Regions> regions_;
   std::unique_ptr<Coordinator> coordinator_;
   std::unique_ptr<Front> front_;
   std::vector<std::shared_ptr<grpc::Service>> services_;
-  Listener local_workers_, remote_workers_, clients_;
+  Listener local_workers_, remote_workers_, clients_, replicas_;
   HostPort metrics_address_;
   std::unique_ptr<HttpServer> http_;
 };

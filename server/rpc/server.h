@@ -23,7 +23,11 @@ struct ServerOptions {
   std::string listen;
   std::string metrics_listen;  // Empty for none.
   AccessOptions access;
-  std::string join_listen, join_secret;  // If workers join from elsewhere.
+  std::string join_listen;  // If workers join from elsewhere.
+  std::string join_secret;  // For those, and for other replicas. Empty for none.
+  // Where its contexts go when it stops, and where it takes other replicas'. Each is empty for
+  // none.
+  std::string hand_over_to, state_folder, hand_over_listen;
 
   Hardware hardware;  // Its memory limit, if any, lowers the workers' own.
   bool measure_hardware = true;
@@ -49,7 +53,8 @@ class Server {
   virtual std::string address() const = 0;
   virtual std::string metrics_address() const = 0;
 
-  // Refuses new calls, and gives those under way up to `seconds` to finish.
+  // Refuses new calls and contexts, and sends its contexts elsewhere if it can. Then it gives the
+  // calls under way, and the contexts that are left, the rest of `seconds` to end.
   virtual void Drain(double seconds, KeepWaiting keep_waiting) = 0;
 };
 

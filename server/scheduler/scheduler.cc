@@ -1,5 +1,6 @@
 #include "server/scheduler/scheduler.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "engine/base/status.h"
@@ -19,6 +20,8 @@ absl::StatusOr<std::shared_ptr<Scheduler>> Scheduler::Of(const Group& group, boo
   ASSIGN_OR_RETURN(const std::shared_ptr<Workload> workload, group.Acquire(while_draining));
   return std::static_pointer_cast<Scheduler>(workload);
 }
+
+bool Scheduler::HasPages() const { return std::ranges::max(admission.load().kept) > 0; }
 
 void Scheduler::Describe(v1::GetStatusResponse& status) const {
   const Admission::Load load = admission.load();

@@ -21,6 +21,7 @@ struct Scheduler final : Workload {
   static absl::StatusOr<std::shared_ptr<Scheduler>> Of(const Group& group, bool while_draining);
 
   void Describe(v1::GetStatusResponse& status) const override;
+  bool HasPages() const override;
 
   const std::shared_ptr<Epoch> epoch;
   const std::shared_ptr<Sequencer> sequencer;

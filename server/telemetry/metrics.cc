@@ -72,9 +72,14 @@ Metrics::Metrics(int world)
       contexts_dropped(EndCounter(registry_, "dropped")),
       contexts_expired(EndCounter(registry_, "expired")),
       contexts_lost(EndCounter(registry_, "lost")),
+      contexts_moved(EndCounter(registry_, "moved")),
       contexts_recovered(Counters(registry_, "contexts_recovered_total",
                                   "Contexts that were carried into a new epoch.")
                              .Add({})),
+      contexts_received(
+          Counters(registry_, "contexts_received_total",
+                   "Contexts that came from another replica, or from the state folder.")
+              .Add({})),
       contexts(Gauges(registry_, "contexts", "Contexts that exist.").Add({})),
       context_tokens(Gauges(registry_, "context_tokens", "The sum of their lengths.").Add({})),
       ready(Gauges(registry_, "group_ready", "1 while the group takes calls, and otherwise 0.")

@@ -51,7 +51,8 @@ class Metrics {
   prometheus::Histogram& request_keys;
   prometheus::Family<prometheus::Counter>& kernel_flops;
   prometheus::Counter &flops, &transport_bytes, &routed_bytes, &restarts;
-  prometheus::Counter &contexts_dropped, &contexts_expired, &contexts_lost, &contexts_recovered;
+  prometheus::Counter &contexts_dropped, &contexts_expired, &contexts_lost, &contexts_moved,
+      &contexts_recovered, &contexts_received;
   prometheus::Gauge &contexts, &context_tokens;
   prometheus::Gauge &ready, &workers, &running, &waiting;
   std::vector<Rank> ranks;

@@ -41,7 +41,13 @@ absl::Status Session::Follow(rpc::JoinResponse order) {
   const auto& bounds = order.unused().bounds();
   for (int i = 0; i + 1 < bounds.size(); i += 2)
     device_.backend->slab().Free({bounds[i], bounds[i + 1]});
-  if (order.job().drop()) {
+  if (order.job().has_page()) {
+    const absl::StatusOr<absl::Cord> read = ringfold::Obey(order.job().page(), *device_.backend);
+    rpc::JoinRequest event;
+    *event.mutable_answer() = WithStatus({}, order.job(), read.status());
+    event.mutable_answer()->set_outputs(read.value_or(absl::Cord()));
+    report_(std::move(event));
+  } else if (order.job().drop()) {
     Drop(order.job().job());
   } else if (order.has_job()) {
     Enqueue(std::move(*order.mutable_job()));

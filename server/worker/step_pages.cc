@@ -1,6 +1,7 @@
 #include "server/worker/step_pages.h"
 
 #include "engine/base/status.h"
+#include "proto/cords.h"
 
 namespace ringfold {
 
@@ -41,6 +42,27 @@ absl::Status StepPages::Begin(Slab& slab) {
 
 void StepPages::Keep(Slab& slab) {
   for (auto& [offset, memory] : std::exchange(made_, {})) slab.Keep(offset, std::move(memory));
+}
+
+absl::StatusOr<absl::Cord> Obey(const rpc::PageAccess& order, Backend& backend) {
+  Slab& slab = backend.slab();
+  const Range range = Range{0, order.page_bytes()}.Shifted(order.offset());
+  ASSIGN_OR_RETURN(const Slab::Memory page, order.is_new() ? slab.New(range) : slab.Find(range));
+  if (order.is_new()) slab.Keep(range.begin, page);
+  std::byte* place = page.get() + order.begin();
+  absl::Cord data = order.data();
+  const std::string_view flat = data.Flatten();
+  if (!flat.empty()) {
+    RETURN_IF_ERROR(slab.Write(std::as_bytes(std::span(flat)), place));
+    return absl::Cord();
+  }
+  absl::Status status;
+  data = MakeCord(order.read_bytes(), [&](std::span<std::byte> to) {
+    const Piece whole{.rows = 1, .row_bytes = order.read_bytes(), .stride = order.read_bytes()};
+    status = backend.Download({&whole, 1}, place, to.data());
+  });
+  RETURN_IF_ERROR(status);
+  return data;
 }
 
 }  // namespace ringfold

@@ -30,6 +30,9 @@ class StepPages {
   std::vector<Copy> copies_;
 };
 
+// Gives what it reads.
+absl::StatusOr<absl::Cord> Obey(const rpc::PageAccess& order, Backend& backend);
+
 }  // namespace ringfold
 
 #endif  // RINGFOLD_SERVER_WORKER_STEP_PAGES_H_

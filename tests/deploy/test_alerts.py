@@ -90,6 +90,13 @@ CASES = {
         "another group is idle": (
             compute(50) | compute(1, 1, 1, group="b"), None),
     },
+    "RingfoldContextsLost": {
+        "one every minute": (
+            {'contexts_ended_total{reason="lost"}': "0+1x60"},
+            (GROUP | {"reason": "lost"}, "a lost 15 contexts in 15 minutes.")),
+        "none lately": ({'contexts_ended_total{reason="lost"}': "7x60"}, None),
+        "they moved": ({'contexts_ended_total{reason="moved"}': "0+1x60"}, None),
+    },
     "RingfoldVendorKernelDisabled": {
         "cuDNN is off": (
             {'rank_vendor_kernel_disabled{rank="3"}': "1x60"},

@@ -18,6 +18,7 @@
 #include "client/python/runtime/rank.h"
 #include "engine/base/status.h"
 #include "engine/base/util.h"
+#include "engine/problem/context_file.h"
 #include "engine/problem/visibility.h"
 #include "kernels/cpu/cpu_backend.h"
 
@@ -288,6 +289,29 @@ void BindSteps(nb::module_& module) {
       nb::arg(), nb::arg().none());
 }
 
+// Its pages, keep_tokens, length and evicted tokens.
+using SavedContext = std::tuple<OwnPages, std::optional<int64_t>, int64_t, int64_t>;
+
+void BindFiles(nb::module_& module) {
+  module.def("file_header", [](const SavedContext& saved) {
+    const auto& [pages, keep_tokens, length, evicted] = saved;
+    const std::string header =
+        ContextFile{ShapeOf(pages), std::get<6>(pages), keep_tokens, length, evicted}.Header();
+    return nb::bytes(header.data(), header.size());
+  });
+  module.def("read_file_header", [](const nb::bytes& start, int64_t file_bytes) {
+    const std::string_view text(start.c_str(), start.size());
+    const ContextFile file = Raise(ContextFile::Parse(text));
+    Raise(file.CheckData(file_bytes - Raise(ContextFile::HeaderBytes(text))));
+    const ContextShape& s = file.shape;
+    return SavedContext{{static_cast<int>(s.dtype), s.kv_heads, s.head_dim, s.value_dim,
+                         s.is_latent, s.is_float8, file.page_tokens},
+                        file.keep_tokens,
+                        file.length,
+                        file.evicted};
+  });
+}
+
 void BindRank(nb::module_& module) {
   nb::class_<Rank>(module, "Rank")
       .def("__init__",
@@ -329,5 +353,6 @@ NB_MODULE(_engine, module) {
       .def("key", &Tensors::Key);
   ringfold::python::BindPlan(module);
   ringfold::python::BindSteps(module);
+  ringfold::python::BindFiles(module);
   ringfold::python::BindRank(module);
 }

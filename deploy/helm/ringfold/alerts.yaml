@@ -47,6 +47,11 @@ RingfoldStraggler:
   summary: One Ringfold rank holds up its group
   description: 'Rank {{ $labels.rank }} of {{ $labels.instance }} computes {{ $value | printf "%.1f" }} times as long as the median.'
 
+RingfoldContextsLost:
+  expr: increase(ringfold_contexts_ended_total{$scope, reason="lost"}[15m]) > 0
+  summary: Ringfold has lost contexts
+  description: '{{ $labels.instance }} lost {{ $value | printf "%.0f" }} contexts in 15 minutes.'
+
 RingfoldVendorKernelDisabled:
   expr: ringfold_rank_vendor_kernel_disabled{$scope} == 1
   summary: cuDNN failed Ringfold's self-test

@@ -48,7 +48,8 @@ multiNode:
   interface: eth0
   # A node label. Each group then has one value of it, such as a rack, to itself.
   exclusiveTopology: ""
-  # A Secret whose key `secret` has at least 16 characters. By default the chart makes one.
+  # A Secret whose key `secret` has at least 16 characters. By default the chart makes one. Groups
+  # of any size also know each other by it, for drain.handOver.
   existingSecret: ""
 
 rdma:
@@ -112,8 +113,10 @@ networkPolicy:
 drain:
   # A stopping pod serves on for this long, while the Services drop it.
   delaySeconds: 5
-  # Running calls then get this long to finish.
+  # It then has this long to hand over its contexts, and to finish its running calls.
   timeoutSeconds: 25
+  # Its contexts move to another ready group. They are lost if none takes them in time.
+  handOver: true
 
 # Counted in groups. A surge needs room for one more group.
 rollout:
@@ -184,6 +187,7 @@ prometheusRule:
     RingfoldQueueGrowing: {enabled: true, severity: warning, for: 10m, threshold: 8}
     # A rank's compute time over its group's median.
     RingfoldStraggler: {enabled: true, severity: warning, for: 15m, threshold: 1.3}
+    RingfoldContextsLost: {enabled: true, severity: warning, for: 1m}
     RingfoldVendorKernelDisabled: {enabled: true, severity: warning, for: 5m}
 
 # -- Passed on to the pods as they are --

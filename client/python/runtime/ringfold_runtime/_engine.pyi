@@ -36,6 +36,13 @@ _Pages: TypeAlias = tuple[int, int, int, int, bool, bool, int]
 def complete(pages: _Pages, keep_tokens: int | None, /) -> tuple[int, int]:
     """Checks them, and gives page_tokens and the bytes of a token."""
 
+# With keep_tokens, the length and the evicted tokens.
+_Saved: TypeAlias = tuple[_Pages, int | None, int, int]
+
+def file_header(saved: _Saved, /) -> bytes: ...
+def read_file_header(start: bytes, file_bytes: int, /) -> _Saved:
+    """`start` is the file's first 64 KiB. Its tokens are its last bytes."""
+
 class Step:
     """It holds the addresses of its arrays, which the caller must keep alive."""
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, Self, TypeVar, Unpack
 
-from ringfold import _calls, _context_calls, _options
+from ringfold import _calls, _context_calls, _files, _options
 from ringfold._connection import DEFAULT_RETRIES, Connection, Patience
 from ringfold._context import AsyncContext, Context, RemoteContext
 from ringfold._options import (
@@ -99,6 +99,10 @@ class Client(_Base):
         """A handle of a context that exists, from `contexts` or another handle's `info`."""
         return RemoteContext(self._connection, info)
 
+    def load_context(self, path: _files.Name, **options: Unpack[CallOptions]) -> Context:
+        """A new context from a file that `Context.save` wrote, on any server or engine."""
+        return self.open_context(self._connection.run(_context_calls.load(path, options)))
+
     def step(
         self,
         contexts: Sequence[Context],
@@ -175,6 +179,11 @@ class AsyncClient(_Base):
     def open_context(self, info: ContextInfo) -> AsyncContext:
         """As `Client.open_context`. It makes no call."""
         return AsyncContext(self._connection, info)
+
+    async def load_context(self, path: _files.Name, **options: Unpack[CallOptions]) -> AsyncContext:
+        """As `Client.load_context`."""
+        call = _context_calls.load(path, options)
+        return self.open_context(await self._connection.run_async(call))
 
     async def step(
         self,

@@ -15,6 +15,7 @@ import grpc
 from ringfold import _channel, _chunks, _errors, _links, _options, _replies, _tls
 from ringfold._exports import Exports
 from ringfold._hints import Hints
+from ringfold._homes import Home, Homes
 from ringfold._interrupt import Interrupt, Watchdog
 from ringfold._links import Links, Stream
 from ringfold._offers import Offer
@@ -62,8 +63,8 @@ class Call(Generic[R]):
     attempt: Callable[["Attempt"], R]
     """Sends everything afresh, and reads the replies."""
     options: _options.CallOptions
-    replica: str = ""
-    """Where to make the call, if not at the client's address."""
+    home: Home | None = None
+    """For a call that must reach some contexts."""
 
 
 class Connection:
@@ -84,6 +85,7 @@ class Connection:
         self.links = Links(address, self._tls)
         self.watchdog = Watchdog()
         self.hints, self.rings, self.exports = Hints(), Rings(), Exports()
+        self.homes = Homes(address)
         self._pid = os.getpid()
         self._running: set[Interrupt] = set()
 
@@ -164,18 +166,7 @@ class Connection:
                 self.watchdog.forget(interrupt)
                 interrupt.cancel_streams()  # If a call has not ended, the server should stop too.
 
-        if call.replica in ("", self.address):
-            return at(self.address)
-        if not self.hints.avoids(call.replica, "replica"):
-            try:
-                return at(call.replica)
-            except _errors.UnavailableError as error:
-                if not _errors.never_connected(error):
-                    raise
-        # A tunnel may lead to the replica all the same. If not, the server says so.
-        result = at(self.address)
-        self.hints.avoid(call.replica, "replica")
-        return result
+        return at(self.address) if call.home is None else call.home.visit(at)
 
 
 @dataclass

@@ -5,8 +5,8 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Self, TypeVar, Unpack, cast
 
-from ringfold import _context_calls, _options, _steps
-from ringfold._errors import RingfoldError
+from ringfold import _context_calls, _files, _options, _steps
+from ringfold._errors import DataLossError, RingfoldError
 from ringfold._options import CallOptions, PathOptions, StepOptions
 from ringfold._replies import ContextInfo, Result
 
@@ -83,6 +83,10 @@ class Context(abc.ABC):
         """A new context that shares the memory of the first `length` tokens, by default all."""
 
     @abc.abstractmethod
+    def save(self, path: _files.Name, **options: Unpack[CallOptions]) -> None:
+        """Writes a safetensors file for `load_context`. It appears whole, or not at all."""
+
+    @abc.abstractmethod
     def drop(self, **options: Unpack[CallOptions]) -> None:
         """Frees it. It may be gone already."""
 
@@ -112,8 +116,12 @@ class RemoteContext(_context_calls.Handle, Context):
         info = self._connection.run(_context_calls.fork(self, length, options))
         return type(self)(self._connection, info)
 
+    def save(self, path: _files.Name, **options: Unpack[CallOptions]) -> None:
+        self._connection.run(_context_calls.save(self, path, options))
+
     def drop(self, **options: Unpack[CallOptions]) -> None:
-        self._connection.run(_context_calls.drop(self, options))
+        with contextlib.suppress(DataLossError):
+            self._connection.run(_context_calls.drop(self, options))
 
     def _step(self, qkv: tuple[A | None, A | None, A | None], options: StepOptions) -> Result[A]:
         return self._connection.run(_context_calls.step([self], qkv, None, None, options))
@@ -152,9 +160,14 @@ class AsyncContext(_context_calls.Handle):
         info = await self._connection.run_async(_context_calls.fork(self, length, options))
         return type(self)(self._connection, info)
 
+    async def save(self, path: _files.Name, **options: Unpack[CallOptions]) -> None:
+        """As `Context.save`."""
+        await self._connection.run_async(_context_calls.save(self, path, options))
+
     async def drop(self, **options: Unpack[CallOptions]) -> None:
         """As `Context.drop`."""
-        await self._connection.run_async(_context_calls.drop(self, options))
+        with contextlib.suppress(DataLossError):
+            await self._connection.run_async(_context_calls.drop(self, options))
 
     async def _step(
         self, qkv: tuple[A | None, A | None, A | None], options: StepOptions

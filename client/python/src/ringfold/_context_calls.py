@@ -3,11 +3,12 @@
 import dataclasses
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
-from ringfold import _options, _paths, _replies, _steps
+from ringfold import _chunks, _errors, _files, _options, _paths, _replies, _steps
 from ringfold._connection import Attempt, Call, Connection
+from ringfold._homes import Home
 from ringfold._replies import ContextInfo, Result
 from ringfold._request import Protocol, Request
 from ringfold._schema import Method
@@ -19,6 +20,7 @@ _CREATE, _TRUNCATE, _FORK, _LIST, _DROP = (
     Method(name, "ContextService")
     for name in ("CreateContext", "TruncateContext", "ForkContext", "ListContexts", "DropContext")
 )
+_SAVE, _LOAD = Method("SaveContext", "ContextService"), Method("LoadContext", "ContextService")
 
 
 class Handle:
@@ -28,6 +30,7 @@ class Handle:
         if not isinstance(info, ContextInfo):
             raise _options.invalid("info", info, "a ringfold.ContextInfo")
         self._connection, self._info, self._length = connection, info, info.length
+        self._home = connection.homes.of(info)
         self._unsettled = b""  # The retry key of a step that may or may not have been applied.
         self._draft: _steps.Draft | None = None
 
@@ -43,16 +46,25 @@ class Handle:
     @property
     def info(self) -> ContextInfo:
         """With the present `length`. `bytes`, `evicted` and `idle_seconds` are as last heard."""
-        return dataclasses.replace(self._info, length=self._length)
+        home = self._home
+        return dataclasses.replace(
+            self._info,
+            length=self._length,
+            replica_address=home.replica,
+            successor_address=home.successor,
+        )
 
 
 def _describing(
-    method: Method, request: Any, options: _options.CallOptions, replica: str = ""
+    method: Method, request: Any, options: _options.CallOptions, home: Home | None = None
 ) -> Call[ContextInfo]:
     def run(attempt: Attempt) -> ContextInfo:
-        return _replies.read(ContextInfo, attempt.unary(method, request).context)
+        info = attempt.unary(method, request).context
+        if not info.replica_address and attempt.address != attempt.connection.address:
+            info.replica_address = attempt.address
+        return _replies.read(ContextInfo, info)
 
-    return Call(run, options, replica)
+    return Call(run, options, home)
 
 
 def creation(kv_heads: int, head_dim: int, dtype: Any, options: _options.ContextOptions) -> Any:
@@ -97,27 +109,63 @@ def _truncate(context: Handle, length: int, attempt: Attempt, only_retry_key: by
 def truncate(context: Handle, length: int, options: _options.CallOptions) -> Call[None]:
     _options.check_names(options, _options.CallOptions)
     length = _options.integer("length", length)
-    return Call(lambda x: _truncate(context, length, x), options, context._info.replica_address)
+    return Call(lambda x: _truncate(context, length, x), options, context._home)
 
 
 def fork(context: Handle, length: int | None, options: _options.CallOptions) -> Call[ContextInfo]:
     _options.check_names(options, _options.CallOptions)
     length = context.length if length is None else _options.integer("length", length)
     request = _FORK.request(id=context.id, length=length, expected_version=context._info.version)
-    return _describing(_FORK, request, options, context._info.replica_address)
+    return _describing(_FORK, request, options, context._home)
 
 
 def drop(context: Handle, options: _options.CallOptions) -> Call[object]:
     _options.check_names(options, _options.CallOptions)
     request = _DROP.request(id=context.id)
-    return Call(lambda x: x.unary(_DROP, request), options, context._info.replica_address)
+    return Call(lambda x: x.unary(_DROP, request), options, context._home)
+
+
+def save(context: Handle, name: _files.Name, options: _options.CallOptions) -> Call[None]:
+    _options.check_names(options, _options.CallOptions)
+    path, version = _files.path(name), context._info.version
+    request = _SAVE.request(id=context.id, length=context.length, expected_version=version)
+
+    def run(attempt: Attempt) -> None:
+        with _files.replacing(path) as file:
+            stream = attempt.open(_SAVE)
+            stream.send([request.SerializeToString()])
+            stream.finish()
+            for wire in stream:
+                file.write(_chunks.parse(_SAVE.response, wire).data)
+
+    return Call(run, options, context._home)
+
+
+def load(name: _files.Name, options: _options.CallOptions) -> Call[ContextInfo]:
+    _options.check_names(options, _options.CallOptions)
+    path = _files.path(name)
+
+    def messages() -> Iterator[bytes]:
+        with path.open("rb") as file:
+            while data := file.read(_chunks.CHUNK_BYTES):
+                yield _LOAD.request(data=data).SerializeToString()
+
+    def run(attempt: Attempt) -> ContextInfo:
+        stream = attempt.open(_LOAD)
+        attempt.send(stream, messages())
+        stream.finish()
+        if len(replies := list(stream)) != 1:
+            raise _errors.bad_reply("it is not one context")
+        return _replies.read(ContextInfo, _chunks.parse(_LOAD.response, replies[0]).context)
+
+    return Call(run, options)
 
 
 def _handles(contexts: object) -> Sequence[Handle]:
     if not isinstance(contexts, Sequence) or not all(isinstance(x, Handle) for x in contexts):
         raise _options.invalid("contexts", contexts, "a list of contexts of a client")
-    if len({context._info.replica_address for context in contexts}) != 1:
-        raise _options.invalid("contexts", contexts, "at least one, and all of one replica")
+    if not contexts:
+        raise _options.invalid("contexts", contexts, "at least one")
     return contexts
 
 
@@ -152,10 +200,11 @@ def step(
         for context in itertools.compress(contexts, appended):
             context._unsettled = header.retry_key
         reply = _paths.run(request, attempt)
+        contexts[0]._home.successor = reply.successor
         drafts = _steps.drafts(tensors, starts, appended, options)
         for context, start, keys, draft in zip(contexts, starts, appended, drafts, strict=True):
             if keys:
                 context._length, context._unsettled, context._draft = start + keys, b"", draft
         return reply.result(model)
 
-    return Call(run, options, contexts[0]._info.replica_address)
+    return Call(run, options, contexts[0]._home)

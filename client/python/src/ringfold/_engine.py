@@ -12,6 +12,7 @@ from ringfold import (
     _bootstrap,
     _calls,
     _engine_contexts,
+    _files,
     _gpu_tensors,
     _options,
     _places,
@@ -133,6 +134,13 @@ class Engine(_ranks.Rank):
 
     def open_context(self, info: ContextInfo) -> Context:
         return self._contexts.find(info)
+
+    def load_context(self, path: _files.Name, **options: Unpack[CallOptions]) -> Context:
+        """As `Client.load_context`. Its pages move to the device of its first step."""
+        _options.check_names(options, CallOptions)
+        with self._turn():
+            self._watch_for(options)
+            return _engine_contexts.load(self, path)
 
     def step(
         self,

@@ -16,6 +16,8 @@ import numpy as np
 from ringfold import (
     _arrays,
     _context_calls,
+    _engine_files,
+    _files,
     _options,
     _places,
     _replies,
@@ -78,6 +80,13 @@ class EngineContext(Context):
         with self._engine._turn():
             length = self._check_prefix(self.length if length is None else length, options)
             return type(self)(self._engine, self._spec, self._format, self._table.prefix(length))
+
+    def save(self, path: _files.Name, **options: Unpack[CallOptions]) -> None:
+        with self._engine._turn():
+            self._check_prefix(self.length, options)
+            self._engine._watch_for(options)
+            keep = self._spec.keep_tokens
+            _engine_files.save(self._engine, self._format, keep, self._table, _files.path(path))
 
     def drop(self, **options: Unpack[CallOptions]) -> None:
         _options.check_names(options, CallOptions)
@@ -156,6 +165,22 @@ def create(
     )
     table = Table(page_tokens, token_bytes, engine.rank, engine.world)
     return EngineContext(engine, spec, (*shape, page_tokens), table)
+
+
+def load(engine: "Engine", path: _files.Name) -> EngineContext:
+    made: list[EngineContext] = []
+
+    def make(*arguments: Any) -> Table:
+        made.append(create(engine, *arguments))
+        return made[0]._table
+
+    try:
+        _engine_files.load(engine, _files.path(path), make)
+    except BaseException:
+        for context in made:
+            context._free("its file could not be read")
+        raise
+    return made[0]
 
 
 def _diagonal(settings: Settings, keys: int, queries: int) -> int:

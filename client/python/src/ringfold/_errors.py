@@ -62,7 +62,7 @@ class FailedPreconditionError(RingfoldError):
 
 
 class DataLossError(RingfoldError):
-    """The context was lost with a worker."""
+    """The context was lost with a worker's host or GPU, or with its server."""
 
     code = "DATA_LOSS"
 

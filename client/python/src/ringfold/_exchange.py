@@ -65,8 +65,11 @@ class Exchange:
             raise bad_reply("it is incomplete")
         if protocol.is_kept:
             attempt.give_back(self._stream)
-        travel = _schema.enum_name("Travel", last.travel) if hasattr(last, "travel") else None
-        return Reply(self._results, last.summary.SerializeToString(), self.path, travel)
+        reply = Reply(self._results, last.summary.SerializeToString(), self.path)
+        if hasattr(last, "travel"):  # It is a step's.
+            reply.travel = _schema.enum_name("Travel", last.travel)
+            reply.successor = last.successor_address
+        return reply
 
     def _begin(self, first: Any) -> None:
         """Sends the first message, and as much of the inputs as the path sends unasked."""

@@ -15,7 +15,7 @@ class Hints:
         self._offers: dict[str, tuple[float, Offer]] = {}
 
     def avoid(self, address: str, what: str) -> None:
-        """Notes that something at an address, such as one of its paths, cannot be used."""
+        """Notes that one of an address's paths cannot be used."""
         if not self.avoids(address, what):
             self._avoided[address, what] = time.monotonic() + _SECONDS
 

@@ -1,9 +1,10 @@
 """The pages of one of an engine's contexts. Page p is on rank p % world."""
 
 import copy
+from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
-from ringfold import _places
+from ringfold import _arrays, _places
 
 
 class Page(NamedTuple):
@@ -25,12 +26,12 @@ class Table:
     """Memory is freed when the last table lets go of it."""
 
     def __init__(self, page_tokens: int, token_bytes: int, rank: int, world: int) -> None:
-        self.page_tokens, self._token_bytes = page_tokens, token_bytes
+        self.page_tokens, self.token_bytes = page_tokens, token_bytes
         self._rank, self._world = rank, world
         self.length = self._first = 0
         self._pages: list[Page | None] = []  # From the first that is not evicted.
         self._mark = object()
-        self.place: _places.Place | None = None  # Of its last step, while it has pages.
+        self.place: _places.Place | None = None  # Of its last step, if that left it pages.
 
     @property
     def evicted(self) -> int:
@@ -38,7 +39,7 @@ class Table:
 
     @property
     def bytes(self) -> int:
-        return len(self._pages) * self.page_tokens * self._token_bytes
+        return len(self._pages) * self.page_tokens * self.token_bytes
 
     def prefix(self, length: int) -> Self:
         """A table that shares the pages. Either will copy the last before it writes to that."""
@@ -53,8 +54,26 @@ class Table:
         del self._pages[-(-length // self.page_tokens) - self._first :]
         self.length = length
 
+    def allocate(self, evicted: int, length: int) -> None:
+        """Gives an empty table pages on the host. They move to the device of its first step."""
+        self._first, self.length = evicted // self.page_tokens, evicted
+        self._pages, self.length = self.grow(length - evicted, _places.HOST).pages, length
+
+    def filled(self) -> Iterator[tuple[int, Any]]:
+        """Each page's rank and, if that is this one, the bytes of its tokens."""
+        for index, page in enumerate(self._pages, self._first):
+            size = (self.length - index * self.page_tokens) * self.token_bytes
+            yield index % self._world, None if page is None else page.memory[:size]
+
     def move_to(self, place: _places.Place) -> None:
-        if self.place and self.place.stream != place.stream and isinstance(place, _places.Gpu):
+        if not isinstance(place, _places.Gpu):
+            return
+        if self.place is None and self._pages:
+            moved = [page and self._new_page(place) for page in self._pages]
+            for old, new in zip(filter(None, self._pages), filter(None, moved), strict=True):
+                new.memory.copy_(_arrays.to_torch(old.memory))
+            self._pages, self.place = moved, place
+        elif self.place and self.place.stream != place.stream:
             for page in filter(None, self._pages):
                 place.current.claim(page.memory)
 
@@ -64,7 +83,7 @@ class Table:
         pages = self._pages[first - self._first :]
         if tokens and filled and (last := pages[0]) is not None and last.writer is not self._mark:
             pages[0] = twin = self._new_page(place)
-            twin.memory[: filled * self._token_bytes] = last.memory[: filled * self._token_bytes]
+            twin.memory[: filled * self.token_bytes] = last.memory[: filled * self.token_bytes]
         for page in range(first + len(pages), -(-(self.length + tokens) // self.page_tokens)):
             pages.append(self._new_page(place) if page % self._world == self._rank else None)
         return Growth(first, pages, self.length + tokens)
@@ -86,4 +105,4 @@ class Table:
             self._first += count
 
     def _new_page(self, place: _places.Place) -> Page:
-        return Page(*place.page(self.page_tokens * self._token_bytes), self._mark)
+        return Page(*place.page(self.page_tokens * self.token_bytes), self._mark)

@@ -186,6 +186,8 @@ class ContextInfo:
     replica_address: str
     version: int
     evicted: int = 0
+    successor_address: str = ""
+    survives_restart: bool = False
 
 
 class _Report:

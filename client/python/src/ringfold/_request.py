@@ -51,6 +51,7 @@ class Reply:
     """Serialized, since most callers never read it."""
     path: str
     travel: str | None = None
+    successor: str = ""
 
     def take(self, model: A, *names: str) -> list[A]:
         """Some of the results, as the kind of array that `model` is."""

@@ -39,6 +39,11 @@ imagePullSecrets:
 - --join-listen={{ $host }}:7466
 - --world-size={{ mul $v.workers $v.multiNode.pods }}
 {{- end }}
+{{- if $v.drain.handOver }}
+{{- /* By the pod's own address, which is where its clients are then sent. */}}
+- --hand-over-listen={{ ternary "[$(POD_IP)]" "$(POD_IP)" (eq $v.listenHost "::") }}:7467
+- --hand-over-to={{ include "ringfold.name" (first .) }}-replicas.{{ (first .).Release.Namespace }}.svc:7467
+{{- end }}
 {{- if $v.auth.enabled }}
 - --token-file=/etc/ringfold/tokens/tokens
 {{- else if not $v.tls.mutual }}
@@ -62,7 +67,7 @@ imagePullSecrets:
 - --shard-listen={{ $host }}:{{ int $v.direct.port }}
 - --advertise=$(POD_IP)
 {{- end }}
-{{- if $spans }}
+{{- if or $spans $v.drain.handOver }}
 - --join-secret-file=/etc/ringfold/join/secret
 {{- end }}
 - --backend={{ $v.backend }}
@@ -84,10 +89,11 @@ imagePullSecrets:
 {{- $serves := eq $role "coordinator" }}
 {{- $spans := gt (int $v.multiNode.pods) 1 }}
 
+{{- $hasAddress := or $v.direct.enabled (and $serves $v.drain.handOver) }}
 {{- $secrets := dict }}
 {{- if and $serves $v.auth.enabled }}{{ $_ := set $secrets "tokens" (include "ringfold.tokenSecret" $) }}{{ end }}
 {{- if and (or $serves $v.direct.enabled) $v.tls.enabled }}{{ $_ := set $secrets "tls" (include "ringfold.tlsSecret" $) }}{{ end }}
-{{- if $spans }}{{ $_ := set $secrets "join" (include "ringfold.joinSecret" $) }}{{ end }}
+{{- if or $spans $v.drain.handOver }}{{ $_ := set $secrets "join" (include "ringfold.joinSecret" $) }}{{ end }}
 
 {{- $devices := ternary (deepCopy $v.rdma.resources) dict $v.rdma.enabled }}
 {{- $env := dict }}
@@ -126,9 +132,9 @@ spec:
       image: {{ include "ringfold.image" $ | quote }}
       imagePullPolicy: {{ $v.image.pullPolicy }}
       args: {{- include "ringfold.arguments" . | trim | nindent 8 }}
-      {{- if or $env $v.extraEnv $v.direct.enabled }}
+      {{- if or $env $v.extraEnv $hasAddress }}
       env:
-        {{- if $v.direct.enabled }}
+        {{- if $hasAddress }}
         - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
         {{- end }}
         {{- range $name, $value := $env }}
@@ -144,6 +150,9 @@ spec:
         - {name: metrics, containerPort: 9465}
         {{- if $spans }}
         - {name: join, containerPort: 7466}
+        {{- end }}
+        {{- if $v.drain.handOver }}
+        - {name: hand-over, containerPort: 7467}
         {{- end }}
       {{- /* The kubelet's gRPC probe has no TLS. Only readiness depends on the workers, since
              restarting a coordinator would not bring a missing one back. */}}

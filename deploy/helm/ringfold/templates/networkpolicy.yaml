@@ -10,6 +10,10 @@ spec:
     # The ranks listen on ports that are chosen at run time.
     - from:
         - podSelector: {{- include "ringfold.groupSelector" . | nindent 12 }}
+    {{- else if .Values.drain.handOver }}
+    - ports: [{port: 7467}]
+      from:
+        - podSelector: {{- include "ringfold.groupSelector" . | nindent 12 }}
     {{- end }}
     - ports:
         - port: 7465

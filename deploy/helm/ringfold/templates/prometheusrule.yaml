@@ -3,7 +3,7 @@
 {{- $scope := printf "namespace=%q, job=%q" .Release.Namespace $name }}
 {{- $rules := list }}
 {{- range $alert, $rule := .Files.Get "alerts.yaml" | fromYaml }}
-{{- $settings := get $.Values.prometheusRule.alerts $alert }}
+{{- $settings := get $.Values.prometheusRule.alerts $alert | default dict }}
 {{- if $settings.enabled }}
 {{- $expr := $rule.expr | replace "$scope" $scope | replace "$threshold" (toJson $settings.threshold) }}
 {{- $labels := dict "severity" $settings.severity "namespace" $.Release.Namespace "job" $name }}

@@ -2,7 +2,7 @@
 {{- if and .Values.auth.enabled (not .Values.auth.existingSecret) }}
 {{- $_ := set $wanted "tokens" (include "ringfold.tokenSecret" .) }}
 {{- end }}
-{{- if and (gt (int .Values.multiNode.pods) 1) (not .Values.multiNode.existingSecret) }}
+{{- if and (or (gt (int .Values.multiNode.pods) 1) .Values.drain.handOver) (not .Values.multiNode.existingSecret) }}
 {{- $_ := set $wanted "secret" (include "ringfold.joinSecret" .) }}
 {{- end }}
 {{- range $key, $name := $wanted }}

@@ -22,3 +22,14 @@ spec:
   ports:
     - {name: grpc, port: 7465, targetPort: grpc}
     - {name: metrics, port: 9465, targetPort: metrics}
+{{- if .Values.drain.handOver }}
+---
+# Leads a stopping group to a ready one. Unlike a DNS record, it drops a stopping pod at once.
+apiVersion: v1
+kind: Service
+metadata: {{- include "ringfold.metadata" (list . (print (include "ringfold.name" .) "-replicas")) | nindent 2 }}
+spec:
+  selector: {{- include "ringfold.coordinatorLabels" . | nindent 4 }}
+  ports:
+    - {name: hand-over, port: 7467, targetPort: hand-over}
+{{- end }}

@@ -1,0 +1,88 @@
+"""Where a client's contexts are. They can move from one replica to another."""
+
+import ipaddress
+import re
+import threading
+import weakref
+from collections.abc import Callable
+from typing import TypeVar
+
+from ringfold import _channel, _errors
+from ringfold._replies import ContextInfo
+
+R = TypeVar("R")
+
+_MOST_PLACES = 8
+# The API fixes these words.
+_MOVED, _DISOWNED = re.compile(r"the contexts have moved to (\S+)"), "is of another replica"
+
+
+def _is_loopback(address: str) -> bool:
+    host = _channel.host(address).strip("[]")
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+class Home:
+    """That of all the contexts that one replica made, since they move together. Thread-safe."""
+
+    def __init__(self, entrance: str, info: ContextInfo) -> None:
+        self._entrance = entrance  # The client's address. A tunnel may lead to any replica.
+        self._places: tuple[str, ...] = (info.replica_address or entrance,)  # The likeliest first.
+        self.replica, self.successor = info.replica_address, info.successor_address
+        self._survives_restart = info.survives_restart
+
+    def visit(self, call: Callable[[str], R]) -> R:
+        """Makes a call wherever the contexts are."""
+        failures: dict[str, _errors.RingfoldError] = {}
+        while len(failures) < _MOST_PLACES:
+            places = *self._places, self.successor, self._entrance
+            if not (address := next((x for x in places if x and x not in failures), "")):
+                break
+            try:
+                result = call(address)
+            except (_errors.UnavailableError, _errors.FailedPreconditionError) as error:
+                if moved := _MOVED.search(str(error)):
+                    self._settle(moved[1])
+                elif not _errors.never_connected(error) and _DISOWNED not in str(error):
+                    raise
+                failures[address] = error
+            else:
+                if address != self._places[0]:
+                    self._settle(address)
+                return result
+        raise self._verdict(failures)
+
+    def _settle(self, address: str) -> None:
+        if address != self._entrance:
+            self.replica = address
+        self._places = tuple(dict.fromkeys([address, self.replica]))
+
+    def _verdict(self, failures: dict[str, _errors.RingfoldError]) -> _errors.RingfoldError:
+        own = self.replica or self._entrance
+        at_own = failures.get(own)
+        at_entrance = failures.get(self._entrance) or [*failures.values()][-1]
+        if isinstance(at_own, _errors.UnavailableError):
+            if self._survives_restart or not _errors.never_connected(at_own):
+                return at_own
+            # Any other address may be a balancer's, which refuses while no replica is ready.
+            if "Connection refused" in str(at_own) and (self.replica or _is_loopback(own)):
+                return _errors.DataLossError(
+                    f"the context is gone with its server: nothing listens at {own} any more"
+                )
+        return at_entrance
+
+
+class Homes:
+    """Thread-safe."""
+
+    def __init__(self, entrance: str) -> None:
+        self._entrance, self._lock = entrance, threading.Lock()
+        self._all = weakref.WeakValueDictionary[tuple[str, str], Home]()
+
+    def of(self, info: ContextInfo) -> Home:
+        with self._lock:
+            key = info.id.partition("-")[0], info.replica_address
+            return self._all.setdefault(key, Home(self._entrance, info))

@@ -1,0 +1,195 @@
+#include "server/contexts/records.h"
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include "absl/cleanup/cleanup.h"
+#include "engine/base/util.h"
+#include "server/contexts/page_io.h"
+
+namespace ringfold {
+namespace {
+
+// Once a round of pages is this quick, the next is sent in the pause.
+constexpr double kShortRoundSeconds = 0.05;
+constexpr int kMostRounds = 6;
+
+class Sender {
+ public:
+  Sender(Contexts& contexts, Epoch& epoch, absl::FunctionRef<absl::Status(Record)> write)
+      : contexts_(contexts), write_(write), io_(epoch) {}
+
+  // The bytes that have not been sent, or were overwritten since.
+  absl::Status SendPages() {
+    for (const std::string& id : contexts_.Ids()) {
+      // To hold a page would make each step copy it, so it is held only while it is read.
+      std::vector<std::pair<std::weak_ptr<Slabs::Page>, Range>> due;
+      contexts_.Inspect(id, [&](const ContextState& context) {
+        context.table.ForEachPage([&](const PageIo::Page& page, int64_t bytes) {
+          Sent& sent = sent_[page->serial()];
+          if (const int64_t rewrites = page->rewrites(); rewrites != sent.rewrites)
+            sent = {rewrites};
+          if (sent.bytes < bytes)
+            due.emplace_back(page, Range{std::exchange(sent.bytes, bytes), bytes});
+        });
+      });
+      for (const auto& [weak, bytes] : due) {
+        if (const PageIo::Page page = weak.lock()) RETURN_IF_ERROR(Send(page, bytes));
+      }
+    }
+    return io_.Finish();
+  }
+
+  absl::Status SendTables() {
+    for (const std::string& id : contexts_.Ids()) {
+      Record record;
+      contexts_.Inspect(id, [&](const ContextState& from) {
+        state::v1::Context& to = *record.mutable_context();
+        to.set_id(from.id);
+        to.set_owner(from.owner);
+        *to.mutable_spec() = from.spec;
+        to.set_length(from.table.length());
+        to.set_evicted(from.table.evicted());
+        from.table.ForEachPage(
+            [&](const PageIo::Page& page, int64_t) { to.add_pages(page->serial()); });
+        to.set_version(from.version);
+        to.set_kept_length(from.kept_length);
+        to.mutable_retry_keys()->Assign(from.retry_keys.begin(), from.retry_keys.end());
+        to.set_retry_length(from.retry_length);
+      });
+      if (record.has_context()) RETURN_IF_ERROR(write_(std::move(record)));
+    }
+    Record last;
+    last.mutable_end();
+    return write_(std::move(last));
+  }
+
+ private:
+  struct Sent {
+    int64_t rewrites = 0, bytes = 0;
+  };
+
+  absl::Status Send(const PageIo::Page& page, Range bytes) {
+    return io_.Read(page, bytes,
+                    [this, serial = page->serial(), size = page->bytes()](int64_t begin,
+                                                                          const absl::Cord& data) {
+                      Record record;
+                      state::v1::Piece& piece = *record.mutable_piece();
+                      piece.set_page(serial);
+                      piece.set_page_bytes(size);
+                      piece.set_begin(begin);
+                      piece.set_data(data);
+                      return write_(std::move(record));
+                    });
+  }
+
+  Contexts& contexts_;
+  absl::FunctionRef<absl::Status(Record)> write_;
+  absl::flat_hash_map<int64_t, Sent> sent_;  // By serial.
+  PageIo io_;
+};
+
+class Receiver {
+ public:
+  Receiver(Contexts& contexts, Scheduler& scheduler, KeepWaiting keep_waiting)
+      : contexts_(contexts),
+        scheduler_(scheduler),
+        keep_waiting_(keep_waiting),
+        io_(*scheduler.epoch) {}
+
+  // A context's pages come one after another, so taking the ranks in turn evens it out.
+  absl::Status Take(const state::v1::Piece& piece) {
+    PageIo::Page& page = pages_[piece.page()];
+    if (piece.page_bytes() < 1 || piece.page_bytes() > int64_t{1} << 48)
+      return Invalid("a page has no size");
+    if (!page) {
+      const auto rank = static_cast<int>(pages_.size() % scheduler_.epoch->world());
+      ASSIGN_OR_RETURN(page,
+                       contexts_.NewPage(scheduler_, rank, piece.page_bytes(), keep_waiting_));
+    }
+    if (piece.begin() < 0 || piece.begin() > page->filled() ||
+        std::ssize(piece.data()) > page->bytes() - piece.begin())
+      return Invalid("a piece of a page leaves a gap, or lies outside it");
+    return io_.Write(page, piece.begin(), piece.data());
+  }
+
+  absl::Status Take(const state::v1::Context& from) {
+    v1::ContextSpec spec = from.spec();
+    spec.set_ttl_seconds(std::min(spec.ttl_seconds(), contexts_.ttl_seconds()));
+    ASSIGN_OR_RETURN(spec, contexts_.Complete(spec));
+    const int64_t page_tokens = spec.page_tokens(), token_bytes = ShapeOf(spec).token_bytes();
+    if (from.evicted() < 0 || from.evicted() > from.length() || from.length() > kMaxTokens ||
+        from.evicted() % page_tokens != 0 ||
+        from.pages_size() != CeilDiv(from.length() - from.evicted(), page_tokens))
+      return Invalid("a context's pages do not match its length");
+    std::vector<PageIo::Page> pages;
+    for (int64_t left = from.length() - from.evicted(); const int64_t name : from.pages()) {
+      const PageIo::Page& page = pages.emplace_back(pages_[name]);
+      if (!page || page->bytes() != page_tokens * token_bytes ||
+          page->filled() < std::min(left, page_tokens) * token_bytes)
+        return Invalid("some of a context's tokens did not come");
+      left -= page_tokens;
+    }
+    received_.push_back(
+        {from.id(),
+         from.owner(),
+         spec,
+         {contexts_.slabs(), page_tokens, token_bytes, {from.evicted(), from.length()}, pages},
+         from.version(),
+         from.kept_length(),
+         {from.retry_keys().begin(), from.retry_keys().end()},
+         from.retry_length()});
+    return absl::OkStatus();
+  }
+
+  absl::Status End() {
+    RETURN_IF_ERROR(io_.Finish());
+    pages_.clear();  // Or a step would take each for shared, and copy it.
+    return contexts_.Receive(std::move(received_));
+  }
+
+ private:
+  Contexts& contexts_;
+  Scheduler& scheduler_;
+  KeepWaiting keep_waiting_;
+  absl::flat_hash_map<int64_t, PageIo::Page> pages_;  // By the records' names.
+  std::vector<ContextState> received_;
+  PageIo io_;
+};
+
+}  // namespace
+
+absl::Status SendContexts(Contexts& contexts, Epoch& epoch,
+                          absl::FunctionRef<absl::Status(Record)> write,
+                          absl::FunctionRef<absl::Status(absl::Status& departure)> commit) {
+  Sender sender(contexts, epoch, write);
+  for (int round = 0; round < kMostRounds; ++round) {
+    const double start = Now();
+    RETURN_IF_ERROR(sender.SendPages());
+    if (Now() - start < kShortRoundSeconds) break;
+  }
+  contexts.Freeze(true);
+  const absl::Cleanup thaw = [&] { contexts.Freeze(false); };
+  RETURN_IF_ERROR(sender.SendPages());
+  RETURN_IF_ERROR(sender.SendTables());
+  absl::Status departure;
+  RETURN_IF_ERROR(commit(departure));
+  contexts.Depart(std::move(departure));
+  return absl::OkStatus();
+}
+
+absl::Status ReceiveContexts(Contexts& contexts, Scheduler& scheduler,
+                             absl::FunctionRef<absl::StatusOr<Record>()> read,
+                             KeepWaiting keep_waiting) {
+  Receiver receiver(contexts, scheduler, keep_waiting);
+  while (true) {
+    ASSIGN_OR_RETURN(const Record record, read());
+    RETURN_IF_ERROR(CheckKnown(record));
+    if (record.has_end()) return receiver.End();
+    RETURN_IF_ERROR(record.has_piece() ? receiver.Take(record.piece())
+                                       : receiver.Take(record.context()));
+  }
+}
+
+}  // namespace ringfold

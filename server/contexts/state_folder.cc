@@ -1,0 +1,118 @@
+#include "server/contexts/state_folder.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <cstdio>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/crc/crc32c.h"
+#include "absl/time/clock.h"
+#include "server/contexts/records.h"
+#include "server/telemetry/log.h"
+
+namespace ringfold {
+namespace {
+
+constexpr std::string_view kFirstLine = "ringfold state 1\n";
+constexpr uint32_t kMostRecordBytes = 16 << 20;
+
+using File = std::unique_ptr<FILE, int (*)(FILE*)>;
+using Frame = std::array<uint32_t, 2>;
+
+Frame FrameOf(std::string_view bytes) {
+  return {static_cast<uint32_t>(bytes.size()), static_cast<uint32_t>(absl::ComputeCrc32c(bytes))};
+}
+
+absl::Status Failure(std::string_view verb, const std::string& path) {
+  const std::string why = std::generic_category().message(errno);
+  return absl::FailedPreconditionError(absl::StrCat("cannot ", verb, " ", Quote(path), ": ", why));
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<StateFolder>> StateFolder::Open(const std::string& path,
+                                                               KeepWaiting keep_waiting) {
+  mkdir(path.c_str(), S_IRWXU);  // If that fails, so does what follows.
+  Descriptor folder(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  if (!folder || access(path.c_str(), W_OK) != 0)
+    return Invalid("--state-dir: ", Failure("write in", path).message());
+  for (int turn = 0; flock(folder.get(), LOCK_EX | LOCK_NB) != 0; ++turn) {
+    if (errno != EWOULDBLOCK) return Invalid("--state-dir: ", Failure("lock", path).message());
+    if (turn == 0)
+      Log(LogLevel::kWarning, "waiting for the server that has the state folder",
+          {{"folder", path}});
+    RETURN_IF_ERROR(keep_waiting());
+    absl::SleepFor(absl::Milliseconds(50));
+  }
+  return std::unique_ptr<StateFolder>(new StateFolder(path, std::move(folder)));
+}
+
+bool StateFolder::has_contexts() const { return access(file_.c_str(), F_OK) == 0; }
+
+absl::Status StateFolder::Restore(Contexts& contexts, Scheduler& scheduler,
+                                  KeepWaiting keep_waiting) const {
+  const File file(std::fopen(file_.c_str(), "rbe"), std::fclose);
+  if (!file) return Failure("read", file_);
+  std::string bytes(kFirstLine.size(), '\0');
+  const auto fill = [&](void* to, size_t size) {
+    return std::fread(to, 1, size, file.get()) == size;
+  };
+  const auto read = [&]() -> absl::StatusOr<Record> {
+    RETURN_IF_ERROR(keep_waiting());
+    Frame frame{};
+    if (!fill(frame.data(), sizeof(frame))) return absl::DataLossError("it is truncated");
+    if (frame[0] > kMostRecordBytes) return absl::DataLossError("it is damaged");
+    bytes.resize(frame[0]);
+    if (!fill(bytes.data(), bytes.size())) return absl::DataLossError("it is truncated");
+    Record record;
+    if (FrameOf(bytes) == frame && record.ParseFromString(bytes)) return record;
+    return absl::DataLossError("it is damaged");
+  };
+  const absl::Status status =
+      fill(bytes.data(), bytes.size()) && bytes == kFirstLine
+          ? ReceiveContexts(contexts, scheduler, read, keep_waiting)
+          : absl::DataLossError("it is no state file, or one of a later version");
+  if (absl::IsCancelled(status)) return status;
+  if (!status.ok()) {
+    return absl::FailedPreconditionError(absl::StrCat("cannot restore the contexts in ",
+                                                      Quote(file_), ": ", status.message(),
+                                                      ". To start without them, remove that file"));
+  }
+  return unlink(file_.c_str()) == 0 && fsync(folder_.get()) == 0 ? absl::OkStatus()
+                                                                 : Failure("remove", file_);
+}
+
+absl::Status StateFolder::Store(Contexts& contexts, Epoch& epoch, KeepWaiting keep_waiting) const {
+  const std::string partial = file_ + ".partial";
+  unlink(partial.c_str());
+  const int fd = open(partial.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, S_IRUSR | S_IWUSR);
+  const File file(fdopen(fd, "wb"), std::fclose);
+  if (!file) return Failure("write", partial);
+  const absl::Cleanup remove = [&] { unlink(partial.c_str()); };
+  const auto put = [&](const void* from, size_t size) {
+    return std::fwrite(from, 1, size, file.get()) == size ? absl::OkStatus()
+                                                          : Failure("write", partial);
+  };
+  RETURN_IF_ERROR(put(kFirstLine.data(), kFirstLine.size()));
+  const auto write = [&](const Record& record) -> absl::Status {
+    RETURN_IF_ERROR(keep_waiting());
+    const std::string bytes = record.SerializeAsString();
+    RETURN_IF_ERROR(put(FrameOf(bytes).data(), sizeof(Frame)));
+    return put(bytes.data(), bytes.size());
+  };
+  return SendContexts(contexts, epoch, write, [&](absl::Status& departure) {
+    departure =
+        absl::UnavailableError("the server is stopping, and its next start will serve the context");
+    const bool is_stored = std::fflush(file.get()) == 0 && fsync(fd) == 0 &&
+                           std::rename(partial.c_str(), file_.c_str()) == 0 &&
+                           fsync(folder_.get()) == 0;
+    return is_stored ? absl::OkStatus() : Failure("write", file_);
+  });
+}
+
+}  // namespace ringfold
