@@ -65,9 +65,9 @@ def _decode_row(client: Any, name: str, tokens: int) -> list[object]:
 
 def decode(folder: Path) -> None:
     """One `extend` by one token from Python, 32:8 heads of 128, bfloat16, on 2 workers of 1 thread
-    or an engine of 2, against in-process SDPA on 2 threads with each group's query heads folded into rows. The
-    shortest context shows what a call costs. Targets for the service: 1.2 times as fast at 4K
-    tokens, and 2.3 at 64K."""
+    or an engine of 2, against in-process SDPA on 2 threads with each group's query heads folded
+    into rows. The shortest context shows what a call costs. Targets for the service: 1.2 times as
+    fast at 4K tokens, and 2.3 at 64K."""
     import ringfold
     import torch
 

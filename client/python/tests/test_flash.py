@@ -42,7 +42,8 @@ SIGNATURES = {
     rt.flash_attn_varlen_func: f"q k v {BOTH} {FA2} block_table=None",
     rt.flash_attn_varlen_kvpacked_func: f"q kv {BOTH} {FA2}",
     rt.flash_attn_varlen_qkvpacked_func: f"qkv cu_seqlens max_seqlen {FA2}",
-    rt.flash_attn_with_kvcache: f"{CACHE} {PLACES} block_table=None softmax_scale=None causal=False "
+    rt.flash_attn_with_kvcache: f"{CACHE} {PLACES} block_table=None softmax_scale=None "
+    "causal=False "
     "window_size=(-1,-1) softcap=0.0 rotary_interleaved=True alibi_slopes=None num_splits=0 "
     "return_softmax_lse=False",
     fa3.flash_attn_with_kvcache: f"{CACHE} qv=None {PLACES} page_table=None cu_seqlens_q=None "

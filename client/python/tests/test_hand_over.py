@@ -122,7 +122,7 @@ def test_a_restart_serves_the_state_folder(tmp_path):
 
 
 def test_a_state_file_of_version_1(tmp_path):
-    """It has 5 tokens whose values are 1, and a fork of the first 3 with 3 more whose values are 3."""
+    """It has 5 tokens of 1, and a fork of the first 3 with 3 more tokens of 3."""
     shutil.copy(ROOT / "tests/formats/state-1", tmp_path / "contexts")
     with (
         serve(2, "--backend=cpu", f"--state-dir={tmp_path}") as server,

@@ -68,7 +68,8 @@ def decode_on_pages(engine, seed):
             for side in (keys, values)
         )
         out, lse = rt.flash_attn_with_kvcache(
-            q, cache.k, cache.v, k, v, cache_seqlens=seqlens, block_table=cache.table, window_size=window,
+            q, cache.k, cache.v, k, v, cache_seqlens=seqlens, block_table=cache.table,
+            window_size=window,
             alibi_slopes=slopes, return_softmax_lse=True, client=engine, **rules,
         )  # fmt: skip
         seqlens += new
@@ -135,7 +136,8 @@ def test_a_cache_without_pages_and_rotary_embeddings(engine, causal, interleaved
     before, angles = [x.clone() for x in caches], torch.rand(20, 3).double() * 6
     rows, lengths, pads = torch.tensor([[3, 1], [9, 17], [0, 5]], dtype=torch.int32)
     out, lse = rt.flash_attn_with_kvcache(
-        q, *caches, k, v, angles.cos().float(), angles.sin().float(), lengths, rows, pads, causal=causal,
+        q, *caches, k, v, angles.cos().float(), angles.sin().float(), lengths, rows, pads,
+        causal=causal,
         rotary_interleaved=interleaved, return_softmax_lse=True, client=engine,
     )  # fmt: skip
     for i, (row, length, pad) in enumerate(zip(rows, lengths, pads, strict=True)):
