@@ -170,6 +170,13 @@ def _check_admitted(attender: Attender, module: torch.nn.Module, admitted: objec
         )
 
 
+def _take_query_sinks(query: Tensor, given: dict[str, Any]) -> Tensor | None:
+    """[B,H,S,1]: one more score for each query, whose value is zero."""
+    sinks = given.get("sinks")
+    fits = isinstance(sinks, Tensor) and sinks.shape == (*query.shape[:3], 1)
+    return given.pop("sinks") if fits else None
+
+
 @_autograd.uncompiled
 def _attend_to_contexts(
     module: torch.nn.Module,
@@ -212,13 +219,16 @@ def forward(
     **given: Any,
 ) -> tuple[Tensor, None]:
     """The function for AttentionInterface. It takes [B,H,S,D], and returns [B,S,H,D]."""
-    _models.check_layer_keywords(module, given)
     mask, admitted = _masks.unwrap(attention_mask), given.get(KEYWORD)
+    query_sinks = _take_query_sinks(query, given) if admitted is None else None
+    _models.check_layer_keywords(module, mask, given)
     if isinstance(key, Resident) or isinstance(value, Resident):
         _check_admitted(attender, module, admitted)
         if dropout:
             raise _cache_plans.refusal("attention dropout")
         try:
+            if query_sinks is not None:
+                raise _cache_plans.NotServedError("has a sink for each query")
             return _attend_to_contexts(module, (query, key, value), mask, scaling, given), None
         except _cache_plans.NotServedError as error:
             cause = f"{type(module).__name__} {error}"
@@ -250,7 +260,9 @@ def forward(
     if admitted is not None and _probe.has_temperature(module):
         q = _retempered(module, q, admitted.shard.indices)
     rules["strategy"] = strategy
-    out, _ = _autograd.attend(attender, q, k, v, **rules)
+    out, lse = _autograd.attend(attender, q, k, v, **rules)
+    if query_sinks is not None:
+        out = (out * (lse[..., None] - query_sinks).sigmoid().transpose(1, 2)).to(out.dtype)
     if admitted is not None and admitted.has_filler:
         out = torch.nn.functional.pad(out, (0, 0, 0, 0, 0, 1))
     return out, None

@@ -43,7 +43,7 @@ _UNSUPPORTED = {
     ),
     **dict.fromkeys(
         ("indices", "block_indices", "key_indices", "block_mask"),
-        "has no sparse attention for Transformers",
+        "takes sparse attention only as a dense mask",
     ),
     **dict.fromkeys(
         ("block_table", "read_index", "write_index", "k_cache", "v_cache"), "takes no paged keys"
@@ -67,9 +67,12 @@ def _unsupported(given: Mapping[str, Any], reasons: Mapping[str, str]) -> list[s
     ]
 
 
-def check_layer_keywords(layer: torch.nn.Module, given: Mapping[str, Any]) -> None:
+def check_layer_keywords(layer: torch.nn.Module, mask: object, given: Mapping[str, Any]) -> None:
     """Refuses the keywords of the attention function that it would ignore."""
     for name in _unsupported(given, _UNSUPPORTED):
+        # As for `sdpa`, a sparse layer's choice of keys also comes as a dense mask.
+        if name == "indices" and isinstance(mask, torch.Tensor) and mask.ndim == 4:
+            continue
         raise UnsupportedError(
             f"{type(layer).__name__} passes {name}, but Ringfold {_UNSUPPORTED[name.lower()]}"
         )
