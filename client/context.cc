@@ -39,9 +39,9 @@ int64_t TokensOf(const std::vector<TensorSource>& inputs, InputRole role) {
   return 0;
 }
 
-const absl::Status& StatusOf(const absl::Status& status) { return status; }
+absl::Status StatusOf(const absl::Status& status) { return status; }
 template <typename T>
-const absl::Status& StatusOf(const absl::StatusOr<T>& result) {
+absl::Status StatusOf(const absl::StatusOr<T>& result) {
   return result.status();
 }
 
@@ -52,7 +52,7 @@ auto Context::AtReplica(const Act& act) const {
   constexpr int kMostMoves = 8;
   for (int moves = 0;; ++moves) {
     auto result = act(*connection_);
-    const absl::Status& status = StatusOf(result);
+    const absl::Status status = StatusOf(result);
     if (std::string_view to = status.message();
         moves < kMostMoves && absl::ConsumePrefix(&to, kMovedTo)) {
       connection_ = connection_->To(std::string(to.substr(0, to.find(' '))));

@@ -54,7 +54,7 @@ absl::StatusOr<std::shared_ptr<Workload>> Coordinator::StartEpoch(
   }
   if (hardware.memory_bytes == 0 || offered.memory_bytes < hardware.memory_bytes)
     hardware.memory_bytes = offered.memory_bytes;
-  const auto scheduler =
+  auto scheduler =
       std::make_shared<Scheduler>(epoch, sequencer, std::move(hardware),
                                   std::move(offered.shard_addresses), options_.max_waiting);
   contexts_.Adopt(scheduler);

@@ -24,7 +24,8 @@ def inputs_of(source: Path) -> set[Path]:
             found.add(path)
             for name in INCLUDE.findall(path.read_text()):
                 todo += Path("proto").rglob("*.proto") if name.endswith(".pb.h") else [Path(name)]
-    return found | {Path(".clang-tidy"), *Path("tools/env").glob("*.yml")}
+    settings = filter(Path.exists, (folder / ".clang-tidy" for folder in source.parents))
+    return found | {*settings, *Path("tools/env").glob("*.yml")}
 
 
 def check(tidy: str, passes: Path, source: str, arguments: list[str]) -> bool:

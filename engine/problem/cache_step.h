@@ -26,8 +26,8 @@ struct Integers {
   template <typename Memory>
   RINGFOLD_EVERYWHERE int64_t At(int64_t row, int64_t column = 0) const {
     const uint64_t address = data + row * row_stride + column * column_stride;
-    return is_wide ? Memory::template Read<int64_t>(address)
-                   : Memory::template Read<int32_t>(address);
+    if (is_wide) return Memory::template Read<int64_t>(address);
+    return Memory::template Read<int32_t>(address);
   }
 };
 

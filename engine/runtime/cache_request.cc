@@ -33,7 +33,8 @@ bool IsDense(const TensorView& tensor, size_t last_axes) {
   if (tensor.strides.empty() || std::ranges::count(tensor.shape, 0) > 0) return true;
   int64_t dense = 1;
   for (size_t axis = tensor.shape.size(); axis > 0 && last_axes > 0; --last_axes) {
-    if (tensor.shape[--axis] > 1 && tensor.strides[axis] != dense) return false;
+    --axis;
+    if (tensor.shape[axis] > 1 && tensor.strides[axis] != dense) return false;
     dense *= tensor.shape[axis];
   }
   return true;

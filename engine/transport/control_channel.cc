@@ -151,6 +151,7 @@ void ControlChannel::Watch() {
   const absl::MutexLock lock(mutex_);
   while (std::ranges::any_of(links_, [](const Link& link) { return link.socket >= 0; })) {
     std::vector<pollfd> fds;
+    fds.reserve(links_.size() + 1);
     for (const Link& link : links_) {
       fds.push_back(
           {link.socket, static_cast<int16_t>(link.unsent.empty() ? POLLIN : POLLIN | POLLOUT)});

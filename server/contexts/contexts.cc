@@ -83,7 +83,7 @@ class Contexts::Hold {
     };
     RETURN_IF_ERROR(Await(
         all_.mutex_,
-        [&] ABSL_NO_THREAD_SAFETY_ANALYSIS {
+        [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS {
           return !all_.is_adopting_ && !all_.is_frozen_ && std::ranges::none_of(ids, is_held);
         },
         keep_waiting));
@@ -365,7 +365,8 @@ absl::Status Contexts::Step(const std::string& caller, const std::shared_ptr<Sch
     ASSIGN_OR_RETURN(PageTable table, context.table.Extended(length, step.appended(), first_used,
                                                              *scheduler, growth, pages));
     tables.push_back(std::move(table));
-    if ((page_count += pages.pages_size()) > most_pages) {
+    page_count += pages.pages_size();
+    if (page_count > most_pages) {
       return absl::ResourceExhaustedError(
           absl::StrCat("the step would read over ", most_pages, " pages, counted for each ",
                        "context; step fewer contexts at a time, or give them larger pages"));

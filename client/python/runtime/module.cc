@@ -188,6 +188,7 @@ void BindPlan(nb::module_& module) {
                    [](P p) { return PlacesOf(p.plan->schedule(), p.plan->schedule().outputs); })
       .def_prop_ro("results", [](P p) {
         std::vector<std::tuple<std::string, Shape, std::string_view>> results;
+        results.reserve(p.results.size());
         for (const TensorInfo& x : p.results)
           results.emplace_back(x.name, x.shape, NameOf(x.dtype));
         return results;

@@ -130,7 +130,7 @@ absl::Status Rank::Run(const PreparedStep& prepared, std::span<std::byte> worksp
 
 absl::Status Rank::OnStream(int device, void* cuda_stream, const Poll& poll,
                             absl::FunctionRef<absl::Status(Stream&)> run) {
-  const absl::Status status = [&]() -> absl::Status {
+  absl::Status status = [&]() -> absl::Status {
     if (device == kHost) {
       InlineStream stream(exchanges_);
       return run(stream);

@@ -25,6 +25,7 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
 
 
+@functools.lru_cache(64)
 def dtype_name(dtype: Any) -> str:
     """The name of a type that is given by name, or as NumPy's or PyTorch's."""
     if isinstance(dtype, str) or type(dtype).__module__ == "torch":
