@@ -73,10 +73,9 @@ absl::Status StateFolder::Restore(Contexts& contexts, Scheduler& scheduler,
     if (FrameOf(bytes) == frame && record.ParseFromString(bytes)) return record;
     return absl::DataLossError("it is damaged");
   };
-  const absl::Status status =
-      fill(bytes.data(), bytes.size()) && bytes == kFirstLine
-          ? ReceiveContexts(contexts, scheduler, read, keep_waiting)
-          : absl::DataLossError("it is no state file, or one of a later version");
+  absl::Status status = fill(bytes.data(), bytes.size()) && bytes == kFirstLine
+                            ? ReceiveContexts(contexts, scheduler, read, keep_waiting)
+                            : absl::DataLossError("it is no state file, or one of a later version");
   if (absl::IsCancelled(status)) return status;
   if (!status.ok()) {
     return absl::FailedPreconditionError(absl::StrCat("cannot restore the contexts in ",

@@ -33,9 +33,9 @@ TEST_F(CudaTest, TheSelfTestPassesAndReachesEveryKernel) {
   for (const KernelInfo& kernel : kKernels) {
     if (!fake::LaunchedKernels().contains(kernel.name)) missed.emplace_back(kernel.name);
   }
-  // Those go with cuDNN, and are checked with it.
+  // Those go with cuDNN, and are checked with it. A worker never launches the last two.
   EXPECT_THAT(missed, testing::ElementsAre("screen_rows", "stage_lse", "fold_rows", "add_rows",
-                                           "clear_lse"));
+                                           "clear_lse", "begin_cache_step", "merge_cache_step"));
 }
 
 TEST_F(CudaTest, KernelsOnRandomMixesOfEveryOption) {

@@ -85,7 +85,8 @@ class TensorCoreAttention {
             values = tile_.Values() + band.begin * params_.strides.v.token;
     FetchKeys(keys, band.begin);
     for (int key = band.begin; key < band.end; key += kKeys) {
-      WaitFor</*kIsValue=*/false>();
+      WaitForCopies();
+      Widen</*kIsValue=*/false>();
       SyncBlock();  // K is here, and every warp is done with the last V.
       FetchValues(values, key);
       keys += kKeys * params_.strides.k.token;
@@ -98,7 +99,8 @@ class TensorCoreAttention {
                            scores);
       }
 
-      WaitFor</*kIsValue=*/true>();
+      WaitForCopies();
+      Widen</*kIsValue=*/true>();
       if (HidesKeys(key)) has_cleared_ |= ClearValues();
       SyncBlock();  // V is here, and every warp is done with K.
       if (key + kKeys < band.end) FetchKeys(keys, key + kKeys);
@@ -133,10 +135,9 @@ class TensorCoreAttention {
         is_present);
   }
 
-  // Until what this thread fetched is there, in 16 bits.
+  // Turns what this thread has fetched into 16 bits.
   template <bool kIsValue>
-  RINGFOLD_DEVICE void WaitFor() const {
-    WaitForCopies();
+  RINGFOLD_DEVICE void Widen() const {
     if (kIsPlain || !params_.format.is_float8) return;
     Tile::template WidenCodes<kKeys>(kIsValue ? kValueBuffer : kKeyBuffer,
                                      kIsValue ? params_.value_dim : params_.head_dim,
@@ -173,7 +174,8 @@ class TensorCoreAttention {
         Scores seen = {};
         Mask(seen, key + WarpKey());
         ForEachElement(seen, [](float& s, int, int) { s = s == kNegativeInfinity ? 0 : 1; });
-        WaitFor</*kIsValue=*/true>();
+        WaitForCopies();
+        Widen</*kIsValue=*/true>();
         Tile::template MarkNonFinite<kKeys>(kValueBuffer, negative);
         SyncBlock();  // The marks are here.
         AddValues(seen);
