@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from bench.contexts import decode, long_context, pages
+from bench.contexts import decode, long_context, pages, steps
 from bench.engine import engine, ranks
 from bench.generation import float8, generation
 from bench.paths import paths
@@ -21,7 +21,7 @@ from bench.training import backward
 
 BENCHMARKS: list[Callable[[Path], None]] = [
     *(pytorch, kernel, scaling, latency, lengths, backward, decode, long_context, paths, python),
-    *(engine, ranks, sharded_memory, pages, generation, float8),
+    *(engine, ranks, sharded_memory, pages, steps, generation, float8),
     *(sharing, window, auto, planning, memory, recovery, simulated),
 ]
 

@@ -150,3 +150,19 @@ def pages(folder: Path) -> None:
     cells = [f"{1e3 * seconds:.2f} ms" for seconds in times]
     header = ["1,000 pages", "100,000 pages", "ratio", "the drops", "the next call"]
     table(header, [[*cells[:2], f"{median_ratio(many, few):.2f}", *cells[2:]]])
+
+
+def steps(folder: Path) -> None:
+    """Appends on 2 workers, with 8 KV heads of 128 in bfloat16. Neither opening a page nor passing
+    1 MiB should cost a step much."""
+    import ringfold
+
+    x = np.ones((512, KV_HEADS, DIM), reference.DTYPES["bfloat16"])
+    with serve(2, "--threads=1", "--backend=cpu") as server, ringfold.Client(server.address) as to:
+        cases = {
+            "1 token": (to.context(**SPEC), 1),
+            "1 token that opens a page": (to.context(**SPEC, page_tokens=1), 1),
+            **{f"{n * 4} KiB": (to.context(**SPEC), n) for n in (128, 252, 260, 512)},
+        }
+        times = in_turns(101, *(partial(c.append, x[:n], x[:n]) for c, n in cases.values()))
+    table(list(cases), [[f"{1e3 * median(some):.2f} ms" for some in times]])

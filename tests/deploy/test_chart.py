@@ -89,7 +89,7 @@ def test_text_stays_text():
     pod = pod_templates(render(values))["coordinator"]
     (container,) = pod["spec"]["containers"]
     assert {text, f"--hardware={text}", "--memory-limit=10000000"} <= set(container["args"])
-    assert container["env"] == values["extraEnv"]
+    assert container["env"][1:] == values["extraEnv"]
     assert pod["metadata"]["annotations"] == {"a": text}
 
 

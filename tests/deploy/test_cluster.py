@@ -11,8 +11,7 @@ def test_an_example_installs_and_upgrades_as_restricted_and_keeps_its_secrets(cl
     namespace = cluster.namespace("restricted")
     namespace.deploy("install", {}, name)
     before = namespace.secrets()
-    expected = {"ringfold-ca", "ringfold-tls", "ringfold-tokens"}
-    assert set(before) == expected | ({"ringfold-join"} if name == "multi-node" else set())
+    assert set(before) == {"ringfold-ca", "ringfold-tls", "ringfold-tokens", "ringfold-join"}
     templates = list(pod_templates(namespace.objects()).values())
 
     namespace.deploy("upgrade", EXTRAS | {"image": {"tag": "next"}}, name)
