@@ -147,6 +147,7 @@ def recovery(folder: Path) -> None:
         }
         header = ["fault", "the call fails after", "the group is free after a further"]
         table(header, (row(*fault) for fault in faults.items()))
+    print()
     pauses = {"a worker is killed": pause_of_kill, "a hand-over": pause_of_hand_over}
     measured = ((name, [measure() for _ in range(3)]) for name, measure in pauses.items())
     table(
