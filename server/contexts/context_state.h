@@ -22,6 +22,7 @@ struct ContextState {
 
   absl::Status loss;
   double last_used = 0;
+  bool has_changed = false;  // On this replica.
   // Then only the holder may change it, and it may read it without the lock.
   bool is_held = false;
 

@@ -184,7 +184,7 @@ absl::StatusOr<v1::ContextInfo> Contexts::Fork(const std::string& caller,
                                                KeepWaiting keep_waiting) {
   Hold hold(*this);
   ASSIGN_OR_RETURN(Context fork, hold.Prefix(caller, request, keep_waiting));
-  return Add(std::move(fork), keep_waiting);
+  return Add(std::move(fork), keep_waiting, /*is_fork=*/true);
 }
 
 absl::StatusOr<ContextState> Contexts::Snapshot(const std::string& caller,
@@ -217,7 +217,7 @@ absl::StatusOr<std::shared_ptr<Slabs::Page>> Contexts::NewPage(Scheduler& schedu
 absl::Status Contexts::Receive(std::vector<Context> contexts) {
   std::vector<std::unique_ptr<Context>> replaced;
   const absl::MutexLock lock(mutex_);
-  RETURN_IF_ERROR(departure_);
+  RETURN_IF_ERROR(closure_);
   RETURN_IF_ERROR(CheckRoom(contexts.size()));
   for (const Context& context : contexts) {
     const auto old = all_.find(context.id);
@@ -225,9 +225,11 @@ absl::Status Contexts::Receive(std::vector<Context> contexts) {
       return absl::UnavailableError("the group has formed anew, or a context is in use here");
   }
   for (Context& context : contexts) {
-    // It came before, if that hand-over's reply was lost.
-    if (all_.contains(context.id))
+    // It came before, if that hand-over's reply was lost. Its client may have followed it since.
+    if (const auto old = all_.find(context.id); old != all_.end()) {
+      if (old->second->has_changed) continue;
       replaced.push_back(Remove(context.id, metrics_.contexts_dropped));
+    }
     replicas_.emplace(ReplicaOf(context.id));
     Insert(std::move(context));
   }
@@ -247,6 +249,16 @@ void Contexts::Inspect(const std::string& id, absl::FunctionRef<void(const Conte
   const absl::MutexLock lock(mutex_);
   if (const auto found = all_.find(id); found != all_.end() && EndOf(*found->second).ok())
     visit(*found->second);
+}
+
+void Contexts::Close() {
+  const absl::MutexLock lock(mutex_);
+  closure_ = absl::UnavailableError("the server is draining");
+}
+
+bool Contexts::is_frozen() {
+  const absl::MutexLock lock(mutex_);
+  return is_frozen_;
 }
 
 void Contexts::Freeze(bool is_frozen) {
@@ -412,10 +424,12 @@ absl::Status Contexts::CheckRoom(size_t more) const {
       absl::StrCat("the server has its limit of ", kMostContexts, " contexts"));
 }
 
-absl::StatusOr<v1::ContextInfo> Contexts::Add(Context context, KeepWaiting keep_waiting) {
+absl::StatusOr<v1::ContextInfo> Contexts::Add(Context context, KeepWaiting keep_waiting,
+                                              bool is_fork) {
   context.id = absl::StrCat(replica_, "-", RandomHex(16));
   const absl::MutexLock lock(mutex_);
   RETURN_IF_ERROR(AwaitThaw(keep_waiting));
+  if (!is_fork) RETURN_IF_ERROR(closure_);
   RETURN_IF_ERROR(CheckRoom(1));
   // A later epoch may have been adopted since its pages were made.
   if (context.table.HasLostPages()) return absl::UnavailableError("the group has formed anew");
@@ -434,6 +448,7 @@ ContextState& Contexts::Insert(Context context) {
 void Contexts::Replace(Context& context, PageTable& table) {
   metrics_.context_tokens.Increment(static_cast<double>(table.length() - context.table.length()));
   std::swap(context.table, table);
+  context.has_changed = true;
 }
 
 std::unique_ptr<Contexts::Context> Contexts::Remove(const std::string& id,

@@ -63,7 +63,8 @@ class Contexts {
   absl::StatusOr<std::shared_ptr<Slabs::Page>> NewPage(Scheduler& scheduler, int rank,
                                                        int64_t bytes, KeepWaiting keep_waiting);
   // The first gives it an id. The second takes all of them or none, with the ids that they have.
-  absl::StatusOr<v1::ContextInfo> Add(ContextState context, KeepWaiting keep_waiting);
+  absl::StatusOr<v1::ContextInfo> Add(ContextState context, KeepWaiting keep_waiting,
+                                      bool is_fork = false);
   absl::Status Receive(std::vector<ContextState> contexts);
 
   // For contexts that go there. A snapshot's pages do not change.
@@ -74,8 +75,11 @@ class Contexts {
   // Visits it as its last step left it, if it still exists. A step may be under way, so `visit`
   // must be quick and must not copy the table.
   void Inspect(const std::string& id, absl::FunctionRef<void(const ContextState&)> visit);
+  // From now on it takes no context but forks, since no other would be sent on.
+  void Close();
   // While they are frozen, no call begins or takes effect.
   void Freeze(bool is_frozen);
+  bool is_frozen();
   // Ends that for good: they are elsewhere now, and every call fails with `reason`.
   void Depart(absl::Status reason);
 
@@ -106,6 +110,7 @@ class Contexts {
   absl::flat_hash_set<std::string> replicas_ ABSL_GUARDED_BY(mutex_);  // Whose contexts are here.
   Whereabouts whereabouts_ ABSL_GUARDED_BY(mutex_);
   bool is_frozen_ ABSL_GUARDED_BY(mutex_) = false;
+  absl::Status closure_ ABSL_GUARDED_BY(mutex_);
   absl::Status departure_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<std::string, std::unique_ptr<Context>> all_ ABSL_GUARDED_BY(mutex_);
   // What became of those that are gone, as far back as there is room.

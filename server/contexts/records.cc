@@ -22,6 +22,7 @@ class Sender {
 
   // The bytes that have not been sent, or were overwritten since.
   absl::Status SendPages() {
+    RETURN_IF_ERROR(SendFreed());
     for (const std::string& id : contexts_.Ids()) {
       // To hold a page would make each step copy it, so it is held only while it is read.
       std::vector<std::pair<std::weak_ptr<Slabs::Page>, Range>> due;
@@ -30,6 +31,7 @@ class Sender {
           Sent& sent = sent_[page->serial()];
           if (const int64_t rewrites = page->rewrites(); rewrites != sent.rewrites)
             sent = {rewrites};
+          sent.page = page;
           if (sent.bytes < bytes)
             due.emplace_back(page, Range{std::exchange(sent.bytes, bytes), bytes});
         });
@@ -68,7 +70,21 @@ class Sender {
  private:
   struct Sent {
     int64_t rewrites = 0, bytes = 0;
+    std::weak_ptr<Slabs::Page> page;
   };
+
+  // So that the other side needs no more room than this one.
+  absl::Status SendFreed() {
+    for (auto next = sent_.begin(); next != sent_.end();) {
+      const auto sent = next++;
+      if (!sent->second.page.expired()) continue;
+      Record record;
+      record.mutable_freed()->set_page(sent->first);
+      sent_.erase(sent);
+      RETURN_IF_ERROR(write_(std::move(record)));
+    }
+    return absl::OkStatus();
+  }
 
   absl::Status Send(const PageIo::Page& page, Range bytes) {
     return io_.Read(page, bytes,
@@ -98,13 +114,17 @@ class Receiver {
         keep_waiting_(keep_waiting),
         io_(*scheduler.epoch) {}
 
-  // A context's pages come one after another, so taking the ranks in turn evens it out.
+  void Take(const state::v1::Freed& freed) {
+    pages_.erase(freed.page());
+    has_freed_ = true;
+  }
+
   absl::Status Take(const state::v1::Piece& piece) {
     PageIo::Page& page = pages_[piece.page()];
     if (piece.page_bytes() < 1 || piece.page_bytes() > int64_t{1} << 48)
       return Invalid("a page has no size");
     if (!page) {
-      const auto rank = static_cast<int>(pages_.size() % scheduler_.epoch->world());
+      ASSIGN_OR_RETURN(const int rank, RankWithRoom(piece.page_bytes()));
       ASSIGN_OR_RETURN(page,
                        contexts_.NewPage(scheduler_, rank, piece.page_bytes(), keep_waiting_));
     }
@@ -150,8 +170,25 @@ class Receiver {
   }
 
  private:
+  // A context's pages come one after another, so taking the ranks in turn evens it out.
+  absl::StatusOr<int> RankWithRoom(int64_t bytes) {
+    if (std::exchange(has_freed_, false)) {
+      RETURN_IF_ERROR(io_.Finish());
+      contexts_.slabs().Flush();
+    }
+    absl::Status status;
+    for (int left = scheduler_.epoch->world(); left > 0; --left) {
+      rank_ = (rank_ + 1) % scheduler_.epoch->world();
+      status = scheduler_.admission.CheckPages(rank_, bytes);
+      if (status.ok()) return rank_;
+    }
+    return status;
+  }
+
   Contexts& contexts_;
   Scheduler& scheduler_;
+  int rank_ = 0;
+  bool has_freed_ = false;
   KeepWaiting keep_waiting_;
   absl::flat_hash_map<int64_t, PageIo::Page> pages_;  // By the records' names.
   std::vector<ContextState> received_;
@@ -187,6 +224,10 @@ absl::Status ReceiveContexts(Contexts& contexts, Scheduler& scheduler,
     ASSIGN_OR_RETURN(const Record record, read());
     RETURN_IF_ERROR(CheckKnown(record));
     if (record.has_end()) return receiver.End();
+    if (record.has_freed()) {
+      receiver.Take(record.freed());
+      continue;
+    }
     RETURN_IF_ERROR(record.has_piece() ? receiver.Take(record.piece())
                                        : receiver.Take(record.context()));
   }

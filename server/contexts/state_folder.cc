@@ -76,7 +76,7 @@ absl::Status StateFolder::Restore(Contexts& contexts, Scheduler& scheduler,
   absl::Status status = fill(bytes.data(), bytes.size()) && bytes == kFirstLine
                             ? ReceiveContexts(contexts, scheduler, read, keep_waiting)
                             : absl::DataLossError("it is no state file, or one of a later version");
-  if (absl::IsCancelled(status)) return status;
+  if (absl::IsCancelled(status) || absl::IsUnavailable(status)) return status;
   if (!status.ok()) {
     return absl::FailedPreconditionError(absl::StrCat("cannot restore the contexts in ",
                                                       Quote(file_), ": ", status.message(),
@@ -104,6 +104,8 @@ absl::Status StateFolder::Store(Contexts& contexts, Epoch& epoch, KeepWaiting ke
     RETURN_IF_ERROR(put(FrameOf(bytes).data(), sizeof(Frame)));
     return put(bytes.data(), bytes.size());
   };
+  contexts.Freeze(true);  // So that the file has no page that is freed meanwhile, and fits again.
+  const absl::Cleanup thaw = [&] { contexts.Freeze(false); };
   return SendContexts(contexts, epoch, write, [&](absl::Status& departure) {
     departure =
         absl::UnavailableError("the server is stopping, and its next start will serve the context");

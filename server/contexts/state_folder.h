@@ -21,7 +21,8 @@ class StateFolder {
                                                            KeepWaiting keep_waiting);
 
   bool has_contexts() const;
-  // The file goes once they are served, since they will change. After a failure it stays.
+  // The file goes once they are served, since they will change. After a failure it stays, and
+  // after UNAVAILABLE another attempt may succeed.
   absl::Status Restore(Contexts& contexts, Scheduler& scheduler, KeepWaiting keep_waiting) const;
   // The file appears whole, or not at all.
   absl::Status Store(Contexts& contexts, Epoch& epoch, KeepWaiting keep_waiting) const;

@@ -23,11 +23,11 @@ class HandOverService final : public state::v1::HandOverService::Service {
                         HandOverResponse* response) override {
     const auto scheduler = Scheduler::Of(coordinator_.group(), /*while_draining=*/false);
     if (!scheduler.ok()) return ToGrpc(scheduler.status());
+    if (coordinator_.contexts().is_frozen())  // That may fail yet, and end the server.
+      return ToGrpc(absl::UnavailableError("the server is restoring its own contexts"));
     const auto read = [&]() -> absl::StatusOr<Record> {
       HandOverRequest request;
       if (!reader->Read(&request)) return absl::CancelledError("the records ended early");
-      // A replica that has begun to stop may be past taking its contexts anywhere.
-      if (request.record().has_end()) RETURN_IF_ERROR(coordinator_.group().Acquire().status());
       return std::move(*request.mutable_record());
     };
     const absl::Status status = ReceiveContexts(coordinator_.contexts(), **scheduler, read, [&] {

@@ -143,9 +143,12 @@ class RunningServer final : public Server {
     StartWorkers(options, secret, join_address.IsLoopback());
     RETURN_IF_ERROR(AwaitGroup(keep_waiting));
     if (!restores) return absl::OkStatus();
-    ASSIGN_OR_RETURN(const auto scheduler,
-                     Scheduler::Of(coordinator_->group(), /*while_draining=*/false));
-    RETURN_IF_ERROR(state_folder_->Restore(contexts, *scheduler, keep_waiting));
+    absl::Status status = Restore(keep_waiting);
+    for (; absl::IsUnavailable(status); status = Restore(keep_waiting)) {
+      RETURN_IF_ERROR(keep_waiting());
+      absl::SleepFor(absl::Seconds(kRetrySeconds));
+    }
+    RETURN_IF_ERROR(status);
     contexts.Freeze(false);
     Log(LogLevel::kInfo, "contexts restored", {{"contexts", contexts.count()}});
     return absl::OkStatus();
@@ -161,6 +164,7 @@ class RunningServer final : public Server {
     const auto goes_on = [&] { return stop = stop.ok() ? keep_waiting() : stop; };
     const double deadline = Now() + seconds;
     Contexts& contexts = coordinator_->contexts();
+    contexts.Close();
     double linger_until = 0;
     if (successor_ && contexts.count() > 0) {
       // Half of the time is left for the state folder, if there is one.
@@ -195,6 +199,12 @@ class RunningServer final : public Server {
     const absl::Status outcome = outcome_.value_or(absl::OkStatus());
     return outcome.ok() ? outcome
                         : absl::UnavailableError(absl::StrCat("cannot start: ", outcome.message()));
+  }
+
+  absl::Status Restore(KeepWaiting keep_waiting) {
+    ASSIGN_OR_RETURN(const auto scheduler,
+                     Scheduler::Of(coordinator_->group(), /*while_draining=*/false));
+    return state_folder_->Restore(coordinator_->contexts(), *scheduler, keep_waiting);
   }
 
   // Makes attempts for as long as there are contexts, and time.

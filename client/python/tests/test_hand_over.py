@@ -5,6 +5,7 @@ import contextlib
 import os
 import shutil
 import signal
+import threading
 
 import numpy as np
 import pytest
@@ -183,3 +184,50 @@ def test_a_stopping_host_waits_for_the_hand_over(monkeypatch):
         context.append(*filled(1, 10))
         assert "contexts handed over" in stop(first)
         assert_holds(other.open_context(context.info), 40, 1)
+
+
+@pytest.mark.parametrize("way", ["--hand-over-to", "--state-dir"])
+def test_pages_that_are_freed_meanwhile_need_no_room(way, tmp_path):
+    """The window holds a third of the memory, and turns over in a few steps."""
+    flags, (port,), is_done = ["--memory-limit=96M"], free_ports(1), threading.Event()
+    target = f"127.0.0.1:{port}" if way == "--hand-over-to" else tmp_path
+    with contextlib.ExitStack() as stack:
+        if way == "--hand-over-to":
+            stack.enter_context(serve_at(port, 1, *flags))
+        first = stack.enter_context(serve(1, "--backend=cpu", *flags, f"{way}={target}"))
+        client = stack.enter_context(ringfold.Client(first.address, retries=0))
+        context = client.context(**SPEC, keep_tokens=24_000)
+
+        def churn():
+            with contextlib.suppress(ringfold.UnavailableError):
+                while not is_done.is_set():
+                    context.append(*filled(1, 8000))
+
+        (thread := threading.Thread(target=churn)).start()
+        stack.callback(thread.join)
+        stack.callback(is_done.set)
+        wait_for(lambda: context.length > 50_000)
+        assert "contexts lost" not in stop(first)
+        if way == "--state-dir":
+            stack.enter_context(serve_at(port, 1, *flags, f"{way}={target}"))
+        with ringfold.Client(f"127.0.0.1:{port}") as second:
+            assert second.contexts()[0].length > 50_000
+
+
+def test_a_load_that_ends_in_a_drain_is_refused(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    whole = (ROOT / "tests/formats/context-1.safetensors").read_bytes()
+    with (
+        serve(1, "--backend=cpu") as server,
+        ringfold.Client(server.address, retries=0) as client,
+        client.context(**SPEC),
+        concurrent.futures.ThreadPoolExecutor() as pool,
+    ):
+        loading = pool.submit(client.load_context, tmp_path / "pipe")
+        with (tmp_path / "pipe").open("wb") as pipe:
+            client.status()  # By then the server has the call.
+            server.process.terminate()
+            wait_for(lambda: client.status().state == "draining")
+            pipe.write(whole)
+        with pytest.raises(ringfold.UnavailableError, match="draining"):
+            loading.result()
