@@ -10,6 +10,9 @@
 
 namespace ringfold {
 
+// The part of an id that names the replica which made the context.
+inline std::string_view ReplicaOf(std::string_view id) { return id.substr(0, id.find('-')); }
+
 // All that the coordinator knows of a context.
 struct ContextState {
   std::string id, owner;
