@@ -1,7 +1,6 @@
 """Every causal architecture of Transformers, sharded: it is either right or refused."""
 
 import contextlib
-import copy
 import traceback
 import warnings
 
@@ -10,8 +9,8 @@ import torch
 import torch.distributed as dist
 import transformers
 from ranks import run_ranks
-from tiny_models import IDS, padded, sharded_step, small_settings, step
-from transformers import AutoConfig, AutoModelForCausalLM
+from tiny_models import IDS, padded, sharded_step, small_settings, step, twins_of
+from transformers import AutoConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import ringfold
@@ -28,19 +27,9 @@ def tiny(name):
     """The model with `eager` and with Ringfold. None if these settings give none that runs."""
     with contextlib.suppress(Exception):
         config = AutoConfig.for_model(name, **small_settings(AutoConfig.for_model(name)))
-
-        def make(implementation):
-            torch.manual_seed(0)
-            return AutoModelForCausalLM.from_config(
-                copy.deepcopy(config), attn_implementation=implementation, dtype=torch.float32
-            ).eval()
-
-        with torch.device("meta"):
-            if make("eager").num_parameters() > 30e6:
-                return None
-        eager = make("eager")
+        eager = next(models := twins_of(config))
         if step(eager, BATCHES[0] | {"use_cache": False})["loss"].isfinite():
-            return eager, make("ringfold")
+            return eager, next(models)
     return None
 
 

@@ -40,8 +40,8 @@ def compare(client, ours, batch, want):
 
 def verdict(client, name):
     """Where the keys were while it gave `eager`'s tokens and logits, or why it did not."""
-    models = small_twins(name)
     try:
+        models = small_twins(name)
         eager = next(models)
         if name == "recurrent_gemma":  # It reads padded positions, where `eager` averages all keys.
             eager.set_attn_implementation("sdpa")

@@ -135,9 +135,12 @@ def small_settings(config):
 
 
 def small_twins(name, auto=AutoModelForCausalLM, **settings):
-    """Any architecture, with `eager` and then with Ringfold, and the same weights."""
     settings = small_settings(AutoConfig.for_model(name)) | FURTHER.get(name, {}) | settings
-    config = AutoConfig.for_model(name, **settings)
+    return twins_of(AutoConfig.for_model(name, **settings), auto)
+
+
+def twins_of(config, auto=AutoModelForCausalLM):
+    """Any architecture, with `eager` and then with Ringfold, and the same weights."""
 
     def make(implementation):
         torch.manual_seed(0)
@@ -147,7 +150,7 @@ def small_twins(name, auto=AutoModelForCausalLM, **settings):
 
     with torch.device("meta"):
         if make("eager").num_parameters() > 30e6:
-            raise ValueError(f"{name} is not small with these settings")
+            raise ValueError(f"{config.model_type} is not small with these settings")
     yield make("eager")
     yield make("ringfold")
 
