@@ -39,6 +39,8 @@ void PrintSummary(const v1::Summary& summary, double seconds) {
       FormatSeconds(phases.upload()), FormatSeconds(phases.compute()));
   if (summary.flops() > 0)
     std::cerr << absl::StrFormat(" (%.1f GFLOP/s)", summary.flops() / phases.compute() / 1e9);
+  if (phases.turn() > phases.compute() / 10)
+    std::cerr << ", behind other calls " << FormatSeconds(phases.turn());
   std::cerr << ", download " << FormatSeconds(phases.download());
   if (summary.path() > 0 && summary.path() < std::ssize(kPathNames))
     std::cerr << ", " << kPathNames.at(summary.path());
@@ -151,32 +153,6 @@ absl::Status Run(const MergeFlags& flags) {
                     Extras(inputs, flags.format), [&](const Target& target, TensorSink& sink) {
                       return target.client.Merge(inputs, options, sink, target.call);
                     });
-}
-
-absl::Status Run(const StatusFlags& flags) {
-  ASSIGN_OR_RETURN(const Target target, OpenTarget({.server = flags.server,
-                                                    .credentials = flags.credentials,
-                                                    .retries = 0,
-                                                    .timeout = flags.timeout},
-                                                   false));
-  ASSIGN_OR_RETURN(const v1::GetStatusResponse status, target.client.GetStatus(target.call));
-  const Json json = ToJson(status);
-  if (flags.json) {
-    PrintJson(json);
-    return absl::OkStatus();
-  }
-  std::cout << absl::StrFormat("%s: ringfold %s, backend %s, epoch %d, %d running, %d waiting\n",
-                               json["state"].get<std::string>(), status.version(), status.backend(),
-                               status.epoch(), status.running_requests(),
-                               status.waiting_requests());
-  if (!status.reason().empty()) std::cout << status.reason() << "\n";
-  std::vector<std::vector<std::string>> rows = {{"rank", "host", "pid", "device", "reserved"}};
-  for (const v1::WorkerStatus& worker : status.workers()) {
-    rows.push_back({absl::StrCat(worker.rank()), worker.host(), absl::StrCat(worker.pid()),
-                    worker.device(), FormatBytes(worker.reserved_bytes())});
-  }
-  PrintTable(rows);
-  return absl::OkStatus();
 }
 
 }  // namespace ringfold::cli

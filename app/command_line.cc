@@ -13,6 +13,8 @@
 namespace ringfold::cli {
 namespace {
 
+constexpr char kServerHelp[] = "The server, or replicas as A,B or dns:///HOST:PORT";
+
 void Declare(App& app, ServeFlags& flags) {
   app.description("Run a coordinator and its workers");
   app.footer(
@@ -37,6 +39,8 @@ void Declare(App& app, ServeFlags& flags) {
   AddTls(app, access);
   AddFile(app, "--token-file", access.token_file,
           "Let in only calls with one of these bearer tokens, one to a line");
+  AddFile(app, "--operator-token-file", access.operator_token_file,
+          "Tokens that also see and cancel every caller's calls");
   app.add_flag("--allow-unauthenticated", access.allow_unauthenticated,
                "Let --listen go beyond loopback, where anyone who reaches it can call");
   app.option_defaults()->group("Ways round the coordinator");
@@ -46,10 +50,11 @@ void Declare(App& app, ServeFlags& flags) {
       ->type_name("FOLDER")
       ->check(CLI::Validator(
           [](std::string& text) { return text == "off" ? "" : CLI::ExistingDirectory(text); }, ""));
-  app.option_defaults()->group("Where contexts go when it stops");
-  app.add_option(
-         "--hand-over-to", flags.hand_over_to,
-         "Another replica's --hand-over-listen or, with no secret, its --listen on loopback")
+  app.option_defaults()->group("Keeping contexts");
+  app.add_option("--hand-over-to", flags.hand_over_to,
+                 "Move them there on stopping: another replica's --hand-over-listen or, with no "
+                 "secret, its "
+                 "--listen on loopback")
       ->type_name("HOST:PORT")
       ->check(NotEmpty());
   app.add_option("--hand-over-listen", flags.hand_over_listen,
@@ -57,9 +62,11 @@ void Declare(App& app, ServeFlags& flags) {
       ->type_name("HOST:PORT")
       ->check(NotEmpty());
   app.add_option("--state-dir", flags.state_dir,
-                 "Write them here, and serve them from here at the next start")
+                 "Keep them here too, for the next start after a stop or a crash")
       ->type_name("FOLDER")
       ->check(NotEmpty());
+  app.add_flag("--no-copies", flags.no_copies,
+               "Keep nothing on other hosts: twice the room, but a lost host loses contexts");
   app.option_defaults()->group("Load and faults");
   AddSeconds(app, "--context-ttl", flags.context_ttl, "Drop a context that is idle for this long");
   app.add_option("--max-waiting", flags.max_waiting, "Requests that may wait for memory")
@@ -77,6 +84,8 @@ void Declare(App& app, ServeFlags& flags) {
   AddSeconds(app, "--drain-timeout", flags.drain_timeout,
              "How long running calls and contexts get on SIGTERM");
   AddLog(app, flags.log);
+  AddSeconds(app, "--slow-step", flags.slow_step,
+             "Log each step of a context that takes this long");
 }
 
 void Declare(App& app, WorkerFlags& flags) {
@@ -113,6 +122,7 @@ void Declare(App& app, RankFlags& flags) {
   app.add_flag("--no-reservation", flags.no_reservation);
   app.add_option("--slot", flags.slot)->transform(Whole(0, kMaxWorkers));
   app.add_option("--memory-limit", flags.memory_limit)->transform(Count(1))->required();
+  app.add_option("--copy-limit", flags.copy_limit)->transform(Count(1));
   AddDevice(app, flags.device);
   AddLog(app, flags.log);
 }
@@ -126,7 +136,8 @@ void Declare(App& app, AttendFlags& flags) {
   app.description("Compute attention over the tensors in a file");
   app.footer(
       "The file holds q, k and v and, if wanted, cu_seqlens_q, cu_seqlens_k, position_ids, "
-      "kv_valid_length, key_mask, attn_mask, alibi_slopes and sinks.\n\nExample:\n  ringfold "
+      "kv_valid_length, key_mask, attn_mask, block_mask, block_patterns,\nkey_indices, "
+      "alibi_slopes and sinks.\n\nExample:\n  ringfold "
       "attend in.safetensors "
       "-o out.safetensors --causal");
   app.add_option("input", flags.input, "A safetensors file")->required();
@@ -169,14 +180,30 @@ void Declare(App& app, MergeFlags& flags) {
   for (const char* name : {"--path", "--direct"}) app.get_option(name)->group("");
 }
 
-void Declare(App& app, StatusFlags& flags) {
-  app.description("Show a server's state and workers");
-  app.add_option("--server", flags.server, "The server to ask")
-      ->type_name("HOST:PORT")
-      ->check(NotEmpty());
+void AddServer(App& app, ServerFlags& flags) {
+  app.add_option("--server", flags.server, kServerHelp)->type_name("HOST:PORT")->check(NotEmpty());
   AddSeconds(app, "--timeout", flags.timeout, "Give up after this long");
-  app.add_flag("--json", flags.json, "Print JSON");
   AddCredentials(app, flags.credentials);
+}
+
+void Declare(App& app, StatusFlags& flags) {
+  app.description("Show a server's state, workers and calls");
+  app.footer("It lists this credential's calls or, with an operator's token, all of them.");
+  app.add_flag("--json", flags.json,
+               "Print JSON: with --follow or several replicas, an object to a line");
+  Option* follow =
+      app.add_flag("-f,--follow", flags.follow, "Show it again and again, until Ctrl-C");
+  app.add_option("--interval", flags.interval, "How often")
+      ->type_name("SECONDS")
+      ->check(Number(0.01))
+      ->needs(follow);
+  AddServer(app, flags);
+}
+
+void Declare(App& app, CancelFlags& flags) {
+  app.description("End a call that status lists");
+  app.add_option("id", flags.id, "Its id")->required();
+  AddServer(app, flags);
 }
 
 void Declare(App& app, ContextsFlags& flags) {
@@ -196,7 +223,7 @@ void Declare(App& app, ContextsFlags& flags) {
   add(ContextsFlags::kLoad, "load", "Make one from such a file, and print its id")
       ->add_option("file", flags.path, "The file")
       ->required();
-  app.add_option("--server", flags.target.server, "The server to call")
+  app.add_option("--server", flags.target.server, kServerHelp)
       ->type_name("HOST:PORT")
       ->default_str(kDefaultAddress);
   AddSeconds(app, "--timeout", flags.target.timeout,
@@ -213,6 +240,9 @@ void Declare(App& app, PlanFlags& flags) {
   AddGroup(app, flags.group);
   app.add_option("--strategy", flags.strategy, "Show only this one")->check(Strategies());
   app.add_option("--trace", flags.trace, "Write the chosen plan's predicted timeline, for Perfetto")
+      ->type_name("FILE")
+      ->check(NotEmpty());
+  app.add_option("--svg", flags.svg, "Draw the visible pairs, and each rank's share of them")
       ->type_name("FILE")
       ->check(NotEmpty());
   app.add_flag("--backward", flags.backward, "Plan the backward pass");
@@ -269,6 +299,7 @@ Command ParseCommandLine(int argc, char** argv) {
   AddCommand<BackwardFlags>(program, "backward", command);
   AddCommand<MergeFlags>(program, "merge", command);
   AddCommand<StatusFlags>(program, "status", command);
+  AddCommand<CancelFlags>(program, "cancel", command);
   AddCommand<ContextsFlags>(program, "contexts", command);
   AddCommand<PlanFlags>(program, "plan", command);
   AddCommand<BenchFlags>(program, "bench", command);

@@ -14,9 +14,9 @@ struct Exit {
   int status = 0;
 };
 
-using Command =
-    std::variant<Exit, ServeFlags, WorkerFlags, RankFlags, SelftestFlags, AttendFlags,
-                 BackwardFlags, MergeFlags, StatusFlags, ContextsFlags, PlanFlags, BenchFlags>;
+using Command = std::variant<Exit, ServeFlags, WorkerFlags, RankFlags, SelftestFlags, AttendFlags,
+                             BackwardFlags, MergeFlags, StatusFlags, CancelFlags, ContextsFlags,
+                             PlanFlags, BenchFlags>;
 
 Command ParseCommandLine(int argc, char** argv);
 

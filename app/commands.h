@@ -16,6 +16,7 @@ absl::Status Run(const AttendFlags& flags);
 absl::Status Run(const BackwardFlags& flags);
 absl::Status Run(const MergeFlags& flags);
 absl::Status Run(const StatusFlags& flags);
+absl::Status Run(const CancelFlags& flags);
 absl::Status Run(const ContextsFlags& flags);
 absl::Status Run(const PlanFlags& flags);
 absl::Status Run(const BenchFlags& flags);

@@ -1,5 +1,7 @@
 #include "app/devices.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -7,7 +9,6 @@
 #include "engine/reference/self_test.h"
 #include "engine/transport/ucx_transport.h"
 #include "kernels/cpu/cpu_backend.h"
-#include "server/group/supervisor.h"
 #include "server/worker/host.h"
 
 namespace ringfold::cli {
@@ -44,25 +45,29 @@ absl::StatusOr<Placement> Place(const DeviceFlags& flags, int workers, int cpu_w
                    {absl::StrCat("--threads=", ThreadsOf(flags, workers))}};
 }
 
-absl::StatusOr<TestedDevice> PrepareDevice(const RankFlags& flags) {
-  if (flags.device.backend == "cuda") return PrepareGpu(flags);
+absl::StatusOr<TestedDevice> PrepareDevice(const RankFlags& flags,
+                                           const std::shared_ptr<const SlabFiles>& files) {
+  if (flags.device.backend == "cuda") return PrepareGpu(flags, files);
   SetUcxDefaults();
   const int threads = ThreadsOf(flags.device, 1);
-  const UcxOptions ucx{flags.loopback_only};
-  RETURN_IF_ERROR(CreateUcxTransport(ucx).status());
+  RETURN_IF_ERROR(CreateUcxTransport({}).status());
   // It has a slab of its own, since the slot's may hold pages already.
   const std::unique_ptr<Backend> tested = cpu::CreateBackend(threads);
   RETURN_IF_ERROR(reference::CheckKernels(*tested, /*weights_are_rounded=*/false));
   Log(LogLevel::kInfo, "kernels passed the self-test", {{"device", tested->Describe()}});
 
-  const std::string name = Supervisor::SlabName();
-  const cpu::HostSlab::Options slab{name.empty() ? -1 : Supervisor::kSlabFile,
-                                    Slab::SpaceFor(flags.memory_limit)};
-  const auto open = [threads, ucx, slab](
-                        int /*rank*/, int /*world*/,
-                        const std::vector<KernelTraits>&) -> absl::StatusOr<Device> {
-    ASSIGN_OR_RETURN(std::unique_ptr<Transport> transport, CreateUcxTransport(ucx));
-    return Device{std::move(transport), cpu::CreateBackend(threads, slab)};
+  const auto file = std::make_shared<Descriptor>();
+  ASSIGN_OR_RETURN(const std::string name, files->Open([&](int64_t, Descriptor kept) {
+    *file = std::move(kept);
+    return absl::OkStatus();
+  }));
+  if (!*file) *file = Descriptor(memfd_create("pages", MFD_CLOEXEC));
+  if (!*file) return absl::ErrnoToStatus(errno, "cannot make a file for pages");
+  RETURN_IF_ERROR(files->Put(0, file->get()));
+  const auto open = [threads, file, bytes = Slab::SpaceFor(flags.memory_limit)](
+                        const Assignment& place) -> absl::StatusOr<Device> {
+    ASSIGN_OR_RETURN(std::unique_ptr<Transport> transport, CreateUcxTransport({place.interface}));
+    return Device{std::move(transport), cpu::CreateBackend(threads, {file->get(), bytes})};
   };
   return TestedDevice{
       .backend = "cpu", .description = tested->Describe(), .slab = name, .open = open};

@@ -4,11 +4,13 @@
 #define RINGFOLD_APP_DEVICES_H_
 
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "app/flags.h"
+#include "server/group/slab_store.h"
 #include "server/worker/worker.h"
 
 namespace ringfold::cli {
@@ -27,11 +29,13 @@ absl::StatusOr<Placement> Place(const DeviceFlags& flags, int workers, int cpu_w
 
 // Runs the self-test. Call it before any thread is started, since it sets the libraries'
 // environment.
-absl::StatusOr<TestedDevice> PrepareDevice(const RankFlags& flags);
+absl::StatusOr<TestedDevice> PrepareDevice(const RankFlags& flags,
+                                           const std::shared_ptr<const SlabFiles>& files);
 
 // The same two for GPUs. In a build without CUDA, they say so.
 absl::StatusOr<Placement> PlaceOnGpus(const DeviceFlags& flags, int workers);
-absl::StatusOr<TestedDevice> PrepareGpu(const RankFlags& flags);
+absl::StatusOr<TestedDevice> PrepareGpu(const RankFlags& flags,
+                                        const std::shared_ptr<const SlabFiles>& files);
 
 }  // namespace ringfold::cli
 

@@ -77,8 +77,8 @@ void PrintTable(const std::vector<std::vector<std::string>>& rows) {
   }
 }
 
-void PrintJson(const Json& json) {
-  std::cout << json.dump(2, ' ', false, Json::error_handler_t::replace) << "\n";
+void PrintJson(const Json& json, bool on_one_line) {
+  std::cout << json.dump(on_one_line ? -1 : 2, ' ', false, Json::error_handler_t::replace) << "\n";
 }
 
 Json ToJson(const google::protobuf::Message& message) {
@@ -98,11 +98,12 @@ std::string StrategyLabel(const v1::Summary& summary) {
 }
 
 absl::StatusOr<std::unique_ptr<OutputFile>> OpenTrace(const std::optional<std::string>& path,
-                                                      const std::vector<std::string>& others) {
+                                                      const std::vector<std::string>& others,
+                                                      std::string_view flag) {
   if (!path) return nullptr;
   for (const std::string& other : others) {
     if (IsSameFile(*path, other))
-      return Invalid("--trace would replace ", Quote(other), "; expected a file of its own");
+      return Invalid(flag, " would replace ", Quote(other), "; expected a file of its own");
   }
   return OutputFile::Create(*path);
 }

@@ -18,7 +18,7 @@ using Json = nlohmann::ordered_json;
 
 // Prints rows of cells on stdout. The first column is aligned left, and the others right.
 void PrintTable(const std::vector<std::vector<std::string>>& rows);
-void PrintJson(const Json& json);
+void PrintJson(const Json& json, bool on_one_line = false);
 
 // With the fields' names in the .proto file, 64-bit integers as numbers, and enum values in
 // lower case without their prefix.
@@ -29,7 +29,8 @@ std::string StrategyLabel(const v1::Summary& summary);
 
 // The file for --trace, or null without one. It must be none of the command's other files.
 absl::StatusOr<std::unique_ptr<OutputFile>> OpenTrace(const std::optional<std::string>& path,
-                                                      const std::vector<std::string>& others);
+                                                      const std::vector<std::string>& others,
+                                                      std::string_view flag = "--trace");
 // Writes a timeline in the Trace Event format, with a process for each rank and a thread for each
 // lane.
 absl::Status WriteTrace(const google::protobuf::RepeatedPtrField<v1::Span>& spans,

@@ -49,7 +49,8 @@ struct TargetFlags {
   CredentialFlags credentials;
   GroupFlags group;
   std::string path = "auto";
-  int retries = 6;
+  std::string label;
+  std::optional<int> retries;
   std::optional<double> timeout;
 };
 
@@ -63,6 +64,7 @@ struct AttentionFlags {
   std::string window = "-1,-1", diagonal = "bottom-right";
   double softcap = 0, dropout = 0;
   std::optional<uint64_t> seed;
+  std::vector<int64_t> block_size;
   FormatFlags format;
   int ulysses_degree = 0;
 };
@@ -70,6 +72,7 @@ struct AttentionFlags {
 // A request from a file, or a made-up one of a given shape.
 struct ShapeFlags {
   std::string input;
+  std::string mask;  // A file with further tensors.
   int64_t batch = 1, tokens = 16384, heads = 4, head_dim = 128;
   std::optional<int64_t> kv_tokens, kv_heads, value_dim;
   std::vector<int64_t> documents;  // Their lengths, packed, in place of the batch.
@@ -99,8 +102,10 @@ struct ServeFlags {
   std::optional<std::string> join_listen;
   std::string join_secret_file;
   std::string hand_over_to, hand_over_listen, state_dir;
+  bool no_copies = false;
   int max_waiting = 1024;
   double stall_timeout = 60, heartbeat_timeout = 10, progress_timeout = 12, drain_timeout = 25;
+  double slow_step = 0.25;
   LogOptions log;
 };
 
@@ -121,7 +126,7 @@ struct RankFlags {
   bool local = false, loopback_only = false;
   bool no_reservation = false;  // Take a GPU's memory as it is needed, and not all at the start.
   int slot = 0;
-  int64_t memory_limit = 0;
+  int64_t memory_limit = 0, copy_limit = 0;
   DeviceFlags device;
   LogOptions log;
 };
@@ -148,11 +153,19 @@ struct MergeFlags {
   TargetFlags target;
 };
 
-struct StatusFlags {
+struct ServerFlags {
   std::string server = kDefaultAddress;
   CredentialFlags credentials;
   double timeout = 10;
-  bool json = false;
+};
+
+struct StatusFlags : ServerFlags {
+  bool json = false, follow = false;
+  double interval = 1;
+};
+
+struct CancelFlags : ServerFlags {
+  std::string id;
 };
 
 struct ContextsFlags {
@@ -169,7 +182,7 @@ struct PlanFlags {
   AttentionFlags attention;
   GroupFlags group;
   std::string strategy = "auto";
-  std::optional<std::string> trace;
+  std::optional<std::string> trace, svg;
   bool backward = false, verify = false, json = false;
 };
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <functional>
 #include <limits>
 #include <numeric>
 #include <utility>
@@ -15,6 +16,7 @@
 #include "engine/transport/nccl_transport.h"
 #include "kernels/cuda/cuda_backend.h"
 #include "kernels/cuda/cudnn_kernel.h"
+#include "server/worker/host.h"
 
 extern "C" const char ringfold_cuda_image[];
 
@@ -73,14 +75,21 @@ absl::StatusOr<Placement> PlaceOnGpus(const DeviceFlags& flags, int workers) {
     const int64_t usable = std::clamp((share - others) / 4 * 5, share / 4, share);
     placement.memory_bytes = std::min(placement.memory_bytes, usable);
   }
+  // Copies of other hosts' pages may take half of this one's RAM.
+  placement.worker_arguments.push_back(
+      absl::StrCat("--copy-limit=", UsableMemory() / 2 / placement.workers));
   return placement;
 }
 
-absl::StatusOr<TestedDevice> PrepareGpu(const RankFlags& flags) {
+absl::StatusOr<TestedDevice> PrepareGpu(const RankFlags& flags,
+                                        const std::shared_ptr<const SlabFiles>& files) {
   const std::vector<int>& gpus = flags.device.gpus;
   const int index = flags.slot < std::ssize(gpus) ? gpus[flags.slot] : flags.slot;
   cuda::SetNcclDefaults();
-  if (flags.loopback_only) setenv("NCCL_SOCKET_IFNAME", "lo", /*replace=*/0);
+  constexpr char kNcclInterface[] = "NCCL_SOCKET_IFNAME";
+  // It is set before there are threads, since only replacing a variable is safe beside their reads.
+  const bool picks_interface = std::getenv(kNcclInterface) == nullptr;
+  setenv(kNcclInterface, "lo", /*replace=*/0);
   // NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
   if (std::ranges::count(gpus, index) > 1) {
     setenv("NCCL_HOSTID", absl::StrCat("ringfold-", getpid()).c_str(), /*replace=*/1);
@@ -102,19 +111,27 @@ absl::StatusOr<TestedDevice> PrepareGpu(const RankFlags& flags) {
   if (std::ranges::any_of(options.kernels.families, &KernelTraits::plans_slowly))
     options.scratch_bytes = cuda::CudnnScratchBytes(flags.memory_limit);
   options.reserved_bytes = flags.no_reservation ? 0 : flags.memory_limit;
-  const auto open = [=](int rank, int world,
-                        std::vector<KernelTraits> kernels) -> absl::StatusOr<Device> {
+  ASSIGN_OR_RETURN(options.pages, cuda::PageSpace::Create(gpu, Slab::SpaceFor(flags.memory_limit),
+                                                          std::bind_front(&SlabFiles::Put, files)));
+  ASSIGN_OR_RETURN(const std::string slab, files->Open([&](int64_t chunk, const Descriptor& file) {
+    return options.pages->Import(chunk, file.get());
+  }));
+  const auto open = [=](Assignment place) -> absl::StatusOr<Device> {
+    // Without the sign, NCCL takes the name for a prefix.
+    if (picks_interface) setenv(kNcclInterface, ("=" + place.interface).c_str(), /*replace=*/1);
     cuda::BackendOptions own = options;
-    own.kernels.families = std::move(kernels);
-    own.spare_bytes = world > 1 ? cuda::kNcclBytes : 0;
-    if (!flags.no_reservation) BuildCommonPlans(gpu, own, world);
-    ASSIGN_OR_RETURN(auto transport, cuda::CreateNcclTransport(nccl, gpu, {.is_root = rank == 0}));
+    own.kernels.families = std::move(place.kernels);
+    own.spare_bytes = place.world > 1 ? cuda::kNcclBytes : 0;
+    if (!flags.no_reservation) BuildCommonPlans(gpu, own, place.world);
+    ASSIGN_OR_RETURN(auto transport,
+                     cuda::CreateNcclTransport(nccl, gpu, {.is_root = place.rank == 0}));
     ASSIGN_OR_RETURN(auto backend, CreateOnceMemoryIsFree(gpu, own));
     return Device{std::move(transport), std::move(backend)};
   };
   return TestedDevice{.backend = "cuda",
                       .description = description,
                       .vendor_kernel_disabled = disabled,
+                      .slab = slab,
                       .kernels = options.kernels.families,
                       .open = open};
 }

@@ -1,5 +1,6 @@
 #include "app/groups.h"
 
+#include <cstdlib>
 #include <utility>
 
 #include "app/credentials.h"
@@ -91,9 +92,12 @@ absl::StatusOr<ServerOptions> ToServerOptions(const GroupFlags& flags, const Log
 absl::StatusOr<Target> OpenTarget(const TargetFlags& flags, bool needs_rates,
                                   const LogOptions& log) {
   StartLogging(log, "ringfold");
+  const char* span = std::getenv("TRACEPARENT");
   const CallOptions call{
       .timeout = flags.timeout ? absl::Seconds(*flags.timeout) : absl::InfiniteDuration(),
       .retries = flags.retries,
+      .label = flags.label,
+      .traceparent = span == nullptr ? "" : span,
       .path = static_cast<Path>(std::ranges::find(kPathNames, flags.path) - kPathNames.begin())};
   if (flags.server) {
     ASSIGN_OR_RETURN(const ClientOptions credentials, ReadCredentials(flags.credentials));

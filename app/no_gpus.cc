@@ -14,6 +14,8 @@ absl::Status NoCuda() {
 
 absl::StatusOr<Placement> PlaceOnGpus(const DeviceFlags&, int) { return NoCuda(); }
 
-absl::StatusOr<TestedDevice> PrepareGpu(const RankFlags&) { return NoCuda(); }
+absl::StatusOr<TestedDevice> PrepareGpu(const RankFlags&, const std::shared_ptr<const SlabFiles>&) {
+  return NoCuda();
+}
 
 }  // namespace ringfold::cli

@@ -169,12 +169,19 @@ void AddShards(App& app, ShardFlags& flags) {
 
 void AddTarget(App& app, TargetFlags& flags) {
   app.option_defaults()->group("Server");
-  Option* server = app.add_option("--server", flags.server,
-                                  "The server to call (default: start a private group)")
-                       ->type_name("HOST:PORT")
-                       ->check(NotEmpty());
-  app.add_option("--retries", flags.retries, "Further attempts while the server is unavailable")
+  Option* server =
+      app.add_option(
+             "--server", flags.server,
+             "The server, or replicas as A,B or dns:///HOST:PORT (default: start a private group)")
+          ->type_name("HOST:PORT")
+          ->check(NotEmpty());
+  app.add_option("--retries", flags.retries,
+                 "Further attempts while the server is unavailable (default: 6, and up to 5 "
+                 "minutes while its group forms)")
       ->transform(Whole(0, kMaxInt));
+  app.add_option("--label", flags.label,
+                 "What the server's status, log and traces know the call by")
+      ->needs(server);
   AddSeconds(app, "--timeout", flags.timeout, "Give up on a call after this long (default: never)");
   Option* path = app.add_option("--path", flags.path, "How large tensors travel")
                      ->check(OneOf({kPathNames.begin(), kPathNames.end()}));
@@ -226,6 +233,12 @@ void AddAttention(App& app, AttentionFlags& flags) {
   app.add_option("--softcap", flags.softcap, "Above 0, scores become C * tanh(score / C)")
       ->type_name("C")
       ->check(Number());
+  app.add_option("--block-size", flags.block_size,
+                 "The queries and keys in a block of block_mask, or one number for both")
+      ->type_name("Q,K")
+      ->delimiter(',')
+      ->allow_extra_args(false)
+      ->transform(Count(1));
   app.add_option("--dropout", flags.dropout, "The probability that a weight is dropped")
       ->type_name("P")
       ->check(Number());
@@ -238,6 +251,10 @@ void AddAttention(App& app, AttentionFlags& flags) {
 void AddShape(App& app, ShapeFlags& flags) {
   Option* input = app.add_option("input", flags.input, "A safetensors file, in place of a shape")
                       ->check(NotEmpty());
+  app.add_option("--mask", flags.mask, "A safetensors file with more tensors, such as block_mask")
+      ->type_name("FILE")
+      ->check(NotEmpty())
+      ->group("Shape");
   const auto add = [&](const char* name, auto& value, const char* help) {
     app.add_option(name, value, help)
         ->type_name("N")

@@ -13,6 +13,7 @@
 #include "app/devices.h"
 #include "app/display.h"
 #include "app/groups.h"
+#include "app/mask_picture.h"
 #include "app/requests.h"
 #include "engine/base/status.h"
 #include "engine/base/util.h"
@@ -31,7 +32,9 @@ namespace {
 // All the schedules of a group grow with the square of its size.
 constexpr int kMostUnsampled = 128, kMostVerified = 512;
 
-bool Samples(const PlanFlags& flags, int world) { return world > kMostUnsampled && !flags.verify; }
+bool Samples(const PlanFlags& flags, int world) {
+  return world > kMostUnsampled && !flags.verify && !flags.svg;
+}
 
 struct Setting {
   int world = 0;
@@ -178,8 +181,9 @@ void Print(const std::vector<Row>& rows, std::optional<size_t> chosen, const Set
 }  // namespace
 
 absl::Status Run(const PlanFlags& flags) {
-  if (flags.verify && flags.group.workers > kMostVerified) {
-    return Invalid("--verify needs every rank's schedule, and takes at most ", kMostVerified,
+  if ((flags.verify || flags.svg) && flags.group.workers > kMostVerified) {
+    return Invalid(flags.verify ? "--verify" : "--svg",
+                   " needs every rank's schedule, and takes at most ", kMostVerified,
                    " workers, not ", flags.group.workers.value_or(0));
   }
   ASSIGN_OR_RETURN(const v1::AttendOptions options, ToOptions(flags.attention, flags.strategy));
@@ -189,7 +193,11 @@ absl::Status Run(const PlanFlags& flags) {
   ASSIGN_OR_RETURN(const Request request, CheckLocally(inputs, options, flags.backward));
   ASSIGN_OR_RETURN(const Problem problem, BuildProblem(request, inputs));
   ASSIGN_OR_RETURN(const std::unique_ptr<OutputFile> trace,
-                   OpenTrace(flags.trace, {flags.shape.input}));
+                   OpenTrace(flags.trace, {flags.shape.input, flags.shape.mask}));
+  ASSIGN_OR_RETURN(
+      const std::unique_ptr<OutputFile> svg,
+      OpenTrace(flags.svg, {flags.shape.input, flags.shape.mask, flags.trace.value_or("")},
+                "--svg"));
   ASSIGN_OR_RETURN(const Setting setting, FindSetting(flags.group));
 
   ASSIGN_OR_RETURN(std::vector<Strategy> candidates,
@@ -226,6 +234,13 @@ absl::Status Run(const PlanFlags& flags) {
     google::protobuf::RepeatedPtrField<v1::Span> spans;
     for (const Span& span : timeline) *spans.Add() = ToMessage(span);
     RETURN_IF_ERROR(WriteTrace(spans, "simulated " + strategy.Label(), *trace));
+  }
+  if (svg) {
+    const Row& row = rows[chosen.value_or(0)];
+    const std::string text =
+        DrawMask(problem, plan(row.strategy).schedules, row.estimate, row.strategy.Label());
+    RETURN_IF_ERROR(svg->Write(0, std::as_bytes(std::span(text))));
+    RETURN_IF_ERROR(svg->Commit());
   }
   Print(rows, chosen, setting, problem, flags);
   return absl::OkStatus();

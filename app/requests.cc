@@ -65,6 +65,12 @@ absl::StatusOr<v1::AttendOptions> ToOptions(const AttentionFlags& flags,
   options.set_softcap(flags.softcap);
   options.set_dropout(flags.dropout);
   if (flags.seed) options.set_seed(*flags.seed);
+  if (flags.block_size.size() > 2)
+    return Invalid("--block-size has ", flags.block_size.size(), " numbers; expected one or two");
+  if (!flags.block_size.empty()) {
+    options.mutable_block_size()->set_queries(flags.block_size.front());
+    options.mutable_block_size()->set_keys(flags.block_size.back());
+  }
   *options.mutable_format() = ToFormat(flags.format);
   options.set_strategy(static_cast<v1::Strategy>(std::ranges::find(Strategy::kNames, strategy) -
                                                  Strategy::kNames.begin()));
@@ -95,11 +101,17 @@ absl::StatusOr<v1::AttendOptions> ToOptions(const AttentionFlags& flags,
 
 absl::StatusOr<std::vector<TensorSource>> OpenInputs(const ShapeFlags& shape,
                                                      const FormatFlags& format) {
-  if (!shape.input.empty()) return OpenSafetensors(shape.input);
+  std::vector<TensorSource> inputs;
+  for (const std::string& path : {shape.input, shape.mask}) {
+    if (path.empty()) continue;
+    ASSIGN_OR_RETURN(const std::vector<TensorSource> opened, OpenSafetensors(path));
+    inputs.insert(inputs.end(), opened.begin(), opened.end());
+  }
+  if (!shape.input.empty()) return inputs;
   const int64_t keys = shape.kv_tokens.value_or(shape.tokens),
                 kv_heads = shape.kv_heads.value_or(shape.heads);
   const DType dtype = ToDType(shape.dtype);
-  std::vector<TensorSource> inputs;
+  int seed = 0;
   for (TensorInfo info :
        {TensorInfo{"q", dtype, {shape.batch, shape.tokens, shape.heads, shape.head_dim}},
         TensorInfo{"k", dtype, {shape.batch, keys, kv_heads, shape.head_dim}},
@@ -112,7 +124,7 @@ absl::StatusOr<std::vector<TensorSource>> OpenInputs(const ShapeFlags& shape,
       std::swap(info.shape[1], info.shape[2]);
     }
     RETURN_IF_ERROR(CheckSize(info));
-    inputs.push_back(RandomTensor(info, static_cast<int>(inputs.size())));
+    inputs.push_back(RandomTensor(info, seed++));
   }
   if (!shape.documents.empty()) inputs.push_back(Boundaries(shape.documents));
   return inputs;

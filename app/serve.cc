@@ -91,7 +91,9 @@ absl::Status AddShardArguments(const ShardFlags& shards, const AccessOptions& ac
 
 absl::Status ServeAsRank(const RankFlags& flags) {
   ASSIGN_OR_RETURN(std::string secret, ReadJoinSecret(""));
-  ASSIGN_OR_RETURN(TestedDevice device, PrepareDevice(flags));
+  const auto files = std::make_shared<const SlabFiles>(Supervisor::TakeSlabFiles());
+  ASSIGN_OR_RETURN(TestedDevice device, PrepareDevice(flags, files));
+  ASSIGN_OR_RETURN(Vault vault, files->OpenVault());
   return RunWorker({.coordinator = flags.join,
                     .secret = std::move(secret),
                     .is_local = flags.local,
@@ -102,7 +104,9 @@ absl::Status ServeAsRank(const RankFlags& flags) {
                     .shard_tls = flags.access,
                     .slot = flags.slot,
                     .memory_bytes = flags.memory_limit,
+                    .copy_bytes = flags.copy_limit,
                     .device = std::move(device),
+                    .vault = std::move(vault),
                     .should_leave = Supervisor::IsDraining});
 }
 
@@ -111,19 +115,24 @@ absl::Status ServeAsRank(const RankFlags& flags) {
 absl::Status Run(const ServeFlags& flags) {
   const StopSignals signals;
   std::signal(SIGPIPE, SIG_IGN);  // Whoever read the ready line, or the logs, may go away.
+  std::signal(SIGXFSZ, SIG_IGN);  // A limit on the state folder's files is an error like any other.
   StartLogging(flags.log, "coordinator");
+  ASSIGN_OR_RETURN(const std::unique_ptr<Tracer> tracer, Tracer::FromEnvironment());
   ASSIGN_OR_RETURN(ServerOptions options, ToServerOptions(flags.group, flags.log));
   options.listen = flags.listen;
   options.metrics_listen = flags.metrics_listen;
   options.access = flags.access;
   options.max_waiting = flags.max_waiting;
   options.stall_seconds = flags.stall_timeout;
+  options.slow_step_seconds = flags.slow_step;
+  options.tracer = tracer.get();
   options.silence_seconds = flags.heartbeat_timeout;
   options.progress_seconds = flags.progress_timeout;
   options.context_ttl_seconds = flags.context_ttl;
   options.hand_over_to = flags.hand_over_to;
   options.hand_over_listen = flags.hand_over_listen;
   options.state_folder = flags.state_dir;
+  options.has_copies = !flags.no_copies;
   options.advertised_host = flags.shards.advertise;
   options.borrows = flags.shared_memory != "off";
   if (options.borrows && !flags.shared_memory.empty())

@@ -8,6 +8,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "server/group/supervisor.h"
 
 namespace ringfold::cli {
 namespace {
@@ -64,7 +65,7 @@ Trial::~Trial() {
 
 void Trial::StartAfresh() {
   alarm(0);
-  closefrom(STDERR_FILENO + 1);  // The driver lets go of the GPU when its descriptors close.
+  closefrom(kSlabSocket + 1);  // The driver lets go of the GPU when its descriptors close.
   execve("/proc/self/exe", arguments.pointers.data(), environment.pointers.data());
   std::_Exit(EXIT_FAILURE);
 }

@@ -16,13 +16,16 @@ from bench.python_client import python
 from bench.recovery import recovery
 from bench.sharded_memory import sharded_memory
 from bench.sharing import sharing
+from bench.sparse import balance, blocks, picks
 from bench.speed import kernel, latency, lengths, pytorch, scaling
+from bench.tracing import tracing
 from bench.training import backward
 
 BENCHMARKS: list[Callable[[Path], None]] = [
     *(pytorch, kernel, scaling, latency, lengths, backward, decode, long_context, paths, python),
     *(engine, ranks, sharded_memory, pages, steps, generation, float8),
-    *(sharing, window, auto, planning, memory, recovery, simulated),
+    *(blocks, picks, balance),
+    *(sharing, window, auto, planning, memory, recovery, tracing, simulated),
 ]
 
 

@@ -17,7 +17,7 @@ FACTS = {"Alice": 48213, "Bruno": 90571, "Chloe": 36904, "David": 71358, "Elena"
 
 
 def _load(attention: str) -> Any:
-    import transformers  # type: ignore[import-not-found]
+    import transformers
 
     transformers.logging.disable_progress_bar()
     auto = transformers.AutoModelForCausalLM

@@ -1,20 +1,31 @@
 """How soon faults are reported and mended, with the default settings."""
 
+import contextlib
 import os
 import signal
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import numpy as np
 import ringfold
 from safetensors.numpy import save_file
 
 from bench.measure import table
-from tests.support.hosts import NoPrivilegeError, two_hosts
-from tests.support.service import PROGRAM, Server, Started, serve, start, wait_for
+from tests.support.hosts import NoPrivilegeError, make_hosts
+from tests.support.service import (
+    ANY_PORTS,
+    PROGRAM,
+    Server,
+    Started,
+    free_ports,
+    serve,
+    start,
+    wait_for,
+)
 
 LONG = ["bench", "--tokens=1M", "--heads=1", "--head-dim=16", "--strategies=zigzag", "--retries=0"]
 CPU = ["--threads=1", "--backend=cpu"]
@@ -61,7 +72,7 @@ def abandon(server: Server, command: list[str], has_deadline: bool = False) -> t
 
 def partition() -> tuple[float, float]:
     secret = "RINGFOLD_JOIN_SECRET=" + os.urandom(16).hex()
-    with two_hosts() as (a, b):
+    with make_hosts(2) as (a, b):
         join, program = f"{a.address}:7466", [secret, str(PROGRAM)]
         on_a, target = [*a.prefix, *program], "--server=127.0.0.1:7465"
         with (
@@ -123,11 +134,60 @@ def pause_of_hand_over() -> float:
         )
 
 
+@contextlib.contextmanager
+def two_supervisors(*flags: str) -> Iterator[Server]:
+    """On loopback. They end apart, so each has copies of the other's pages."""
+    secret = "env", "RINGFOLD_JOIN_SECRET=" + os.urandom(16).hex(), PROGRAM
+    join = f"127.0.0.1:{free_ports(1)[0]}"
+    group = "--workers=1", "--world-size=2", f"--join-listen={join}"
+    with (
+        start(*secret, "worker", f"--join={join}", *CPU),
+        start(*secret, "serve", *group, *CPU, *ANY_PORTS, *flags) as started,
+    ):
+        yield started.await_ready()
+
+
+def step_costs(servers: list[Server], tokens: int) -> tuple[float, float, float]:
+    """A decode step's time on each of two servers in turns, and the median of the ratios."""
+    x, q = np.ones((tokens, 8, 128), np.float32), np.ones((1, 32, 128), np.float32)
+
+    def step(context: ringfold.Context) -> float:
+        begin = time.perf_counter()
+        context.extend(q, x[:1], x[:1])
+        return time.perf_counter() - begin
+
+    with contextlib.ExitStack() as stack:
+        clients = [stack.enter_context(ringfold.Client(server.address)) for server in servers]
+        contexts = [
+            stack.enter_context(client.context(kv_heads=8, head_dim=128, dtype="float32"))
+            for client in clients
+        ]
+        for context in contexts:
+            context.append(x, x)
+        turns = [[step(context) for context in contexts] for _ in range(101)]
+    plain, kept = zip(*turns, strict=True)
+    return median(plain), median(kept), median(b / a for a, b in turns)
+
+
+def cost_of_copies(folder: Path) -> Iterator[list[str]]:
+    ways: dict[str, Callable[[], tuple[Any, Any]]] = {
+        "on another host": lambda: (two_supervisors("--no-copies"), two_supervisors()),
+        "in a state folder": lambda: (serve(2, *CPU), serve(2, *CPU, f"--state-dir={folder}/s")),
+    }
+    for name, make in ways.items():
+        with contextlib.ExitStack() as stack:
+            servers = [stack.enter_context(server) for server in make()]
+            for tokens in 1 << 12, 1 << 15, 1 << 17:
+                *times, ratio = step_costs(servers, tokens)
+                size = f"{tokens >> 10}K ({tokens >> 7} MiB)"
+                yield [name, size, *(f"{x * 1e3:.2f} ms" for x in times), f"{ratio:.2f}"]
+
+
 def recovery(folder: Path) -> None:
     """A fault during a long call on 2 workers; the median (and worst) of 3. Targets: a killed
     worker is reported in 3 s, and a frozen or cut-off one in 15 s; the group serves 10 s later; a
     call that is given up frees it in 1 s. With 1 GiB of contexts, a decoder pauses for under 2 s
-    after a kill, and 0.5 s in a hand-over."""
+    after a kill, and 0.5 s in a hand-over. Copies on another host slow a step by at most 15%."""
 
     def row(name: str, measure: Callable[[], tuple[float, float]]) -> list[str]:
         try:
@@ -154,3 +214,5 @@ def recovery(folder: Path) -> None:
         ["event", "the longest step"],
         ([x, f"{median(y):.2f} s ({max(y):.2f})"] for x, y in measured),
     )
+    print()
+    table(["copies", "keys", "a step without", "with", "ratio"], cost_of_copies(folder))

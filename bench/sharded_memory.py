@@ -32,7 +32,7 @@ def _step(attention: str, rank: int, world: int, store: Path) -> tuple[int, floa
     import ringfold
     import torch
     import torch.distributed as dist
-    import transformers  # type: ignore[import-not-found]
+    import transformers
 
     torch.set_num_threads(max(1, 2 // world))
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=world)

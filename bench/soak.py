@@ -38,6 +38,10 @@ class Case:
     expected: reference.Expected
 
 
+def some_keys(rng: np.random.Generator, queries: tuple[int, ...], keys: int) -> reference.Array:
+    return (rng.random((*queries, keys + 1)).argsort()[..., :12] - 1).astype(np.int32)
+
+
 def make_case(seed: int) -> Case:
     rng, pick = np.random.default_rng(seed), random.Random(seed)
     dtype, longest = pick.choice(list(reference.DTYPES)), pick.choice([8, 100, 100, 1500])
@@ -47,12 +51,26 @@ def make_case(seed: int) -> Case:
     tensors["q"] = reference.normal(rng, (batch, queries, kv_heads * group, dim), dtype)
     if pick.random() < 0.3:
         tensors["kv_valid_length"] = rng.integers(0, keys + 1, batch, np.int32)
-    options = reference.Options(pick.random() < 0.5, (pick.choice([-1, -1, 40]), -1))
+    size = (pick.choice([7, 64]), pick.choice([16, 128])) if pick.random() < 0.2 else None
+    if size is not None:
+        tensors["block_mask"] = (
+            rng.random((batch, 1, -(-queries // size[0]), -(-keys // size[1]))) < 0.4
+        )
+    if pick.random() < 0.2:
+        tensors["key_indices"] = some_keys(rng, (batch, queries), keys)
+    options = reference.Options(
+        pick.random() < 0.5, (pick.choice([-1, -1, 40]), -1), block_size=size
+    )
     name = pick.choice(STRATEGIES)
     keywords = {**tensors, "causal": options.causal, "window": options.window, "strategy": name}
+    keywords["block_size"] = size
     strategy = "STRATEGY_" + name.upper().replace("AUTO", "UNSPECIFIED")
     parts = request(
-        tensors, causal=options.causal, window={"left": options.window[0]}, strategy=strategy
+        tensors,
+        causal=options.causal,
+        window={"left": options.window[0]},
+        strategy=strategy,
+        block_size=size and {"queries": size[0], "keys": size[1]},
     )
     rows = pick.choices(range(batch * queries), k=16)
     return Case(keywords, list(parts), rows, reference.attend(tensors, options, rows))
@@ -77,8 +95,12 @@ def use_contexts(client: ringfold.Client, pick: random.Random) -> None:
             count = pick.choice([1, 1, 40])
             q, kv = (reference.normal(rng, x, dtype) for x in [(count, 4, 16), (2, count, 2, 16)])
             held[i] = np.concatenate([held[i], kv], 1)
-            out, lse = contexts[i].extend(q, kv[0], kv[1], path=pick.choice(PATHS))
             tensors = {"q": q, "k": held[i][0], "v": held[i][1]}
+            if pick.random() < 0.3:
+                tensors["key_indices"] = some_keys(rng, (count,), held[i].shape[1])
+            out, lse = contexts[i].extend(
+                q, kv[0], kv[1], key_indices=tensors.get("key_indices"), path=pick.choice(PATHS)
+            )
             reference.attend(tensors, reference.Options(causal=True)).check(out, lse.T)
     finally:
         for context in contexts:

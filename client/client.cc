@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "client/dialogue.h"
+#include "client/replicas.h"
 #include "ringfold/v1/attention.grpc.pb.h"
 
 namespace ringfold {
@@ -16,18 +17,24 @@ constexpr absl::Duration kLongestIdle = absl::Seconds(5);
 
 template <typename Request, typename Response, typename Options>
 absl::StatusOr<v1::Summary> CallStream(
-    const Connection& connection,
+    Replicas& replicas,
     std::unique_ptr<grpc::ClientReaderWriter<Request, Response>> (Stub::*method)(
         grpc::ClientContext*),
     const std::vector<TensorSource>& inputs, const Options& options, TensorSink& results,
     const CallOptions& call) {
   Request request;
   *request.mutable_header()->mutable_options() = options;
-  const auto start = [&](grpc::ClientContext* context) {
-    return (Stub(connection.channel()).*method)(context);
-  };
-  return Dialogue<Request, Response>(connection, std::move(request), inputs, results, call)
-      .Run(start, kLongestIdle);
+  v1::Summary summary;
+  RETURN_IF_ERROR(replicas.CallAny(
+      call, [&](const Connection& connection, const CallOptions& once) -> absl::Status {
+        const auto start = [&](grpc::ClientContext* context) {
+          return (Stub(connection.channel()).*method)(context);
+        };
+        Dialogue<Request, Response> dialogue(connection, request, inputs, results, once);
+        ASSIGN_OR_RETURN(summary, dialogue.Run(start, kLongestIdle));
+        return absl::OkStatus();
+      }));
+  return summary;
 }
 
 // A larger request gains nothing from an open stream, and a call of its own can go to any replica.
@@ -47,7 +54,10 @@ absl::StatusOr<Result> ToResult(absl::StatusOr<v1::Summary> summary, MemorySink&
 }  // namespace
 
 Client::Client(std::string address, const ClientOptions& options)
-    : connection_(std::make_shared<Connection>(std::move(address), options)) {}
+    : address_(std::move(address)), replicas_(std::make_shared<Replicas>(address_, options)) {}
+
+Client::Client(const std::shared_ptr<const Connection>& only)
+    : address_(only->address()), replicas_(std::make_shared<Replicas>(only)) {}
 
 absl::StatusOr<Result> Client::Attend(const std::vector<TensorSource>& inputs,
                                       const v1::AttendOptions& options,
@@ -67,24 +77,55 @@ absl::StatusOr<v1::Summary> Client::Attend(const std::vector<TensorSource>& inpu
                                            const v1::AttendOptions& options, TensorSink& results,
                                            const CallOptions& call) const {
   if (!call.direct && call.path != Path::kDirect && IsSmall(inputs))
-    return CallStream(*connection_, &Stub::AttendMany, inputs, options, results, call);
-  return CallStream(*connection_, &Stub::AttendStream, inputs, options, results, call);
+    return CallStream(*replicas_, &Stub::AttendMany, inputs, options, results, call);
+  return CallStream(*replicas_, &Stub::AttendStream, inputs, options, results, call);
 }
 
 absl::StatusOr<v1::Summary> Client::Merge(const std::vector<TensorSource>& inputs,
                                           const v1::MergeOptions& options, TensorSink& results,
                                           const CallOptions& call) const {
-  return CallStream(*connection_, &Stub::MergeStream, inputs, options, results, call);
+  return CallStream(*replicas_, &Stub::MergeStream, inputs, options, results, call);
 }
 
 absl::StatusOr<v1::Summary> Client::Backward(const std::vector<TensorSource>& inputs,
                                              const v1::AttendOptions& options, TensorSink& results,
                                              const CallOptions& call) const {
-  return CallStream(*connection_, &Stub::BackwardStream, inputs, options, results, call);
+  return CallStream(*replicas_, &Stub::BackwardStream, inputs, options, results, call);
 }
 
 absl::StatusOr<v1::GetStatusResponse> Client::GetStatus(const CallOptions& call) const {
-  return connection_->GetStatus(call);
+  v1::GetStatusResponse status;
+  RETURN_IF_ERROR(
+      replicas_->CallAny(call, [&](const Connection& at, const CallOptions& once) -> absl::Status {
+        ASSIGN_OR_RETURN(status, at.GetStatus(once));
+        return absl::OkStatus();
+      }));
+  return status;
+}
+
+absl::Status Client::Cancel(const std::string& id, const CallOptions& call) const {
+  v1::CancelCallRequest request;
+  request.set_id(id);
+  absl::Status verdict = absl::NotFoundError("");
+  RETURN_IF_ERROR(replicas_->CallEach(call, [&](const Connection& at, const CallOptions& once) {
+    if (verdict.ok()) return verdict;
+    absl::Status status = at.Call(once, [&](const std::unique_ptr<grpc::ClientContext>& context) {
+      v1::CancelCallResponse response;
+      return FromGrpc(Stub(at.channel()).CancelCall(context.get(), request, &response));
+    });
+    if (!status.ok() && !absl::IsNotFound(status)) return status;
+    verdict = std::move(status);
+    return absl::OkStatus();
+  }));
+  return verdict;
+}
+
+absl::StatusOr<std::vector<Client>> Client::ListReplicas() const {
+  ASSIGN_OR_RETURN(const auto connections, replicas_->List());
+  std::vector<Client> clients;
+  clients.reserve(connections.size());
+  for (const auto& connection : connections) clients.push_back(Client(connection));
+  return clients;
 }
 
 }  // namespace ringfold

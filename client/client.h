@@ -34,6 +34,7 @@ struct Result {
 };
 
 class Connection;
+class Replicas;
 
 // One layer's keys and values for one sequence, kept on the workers: see context.proto. It stays on
 // the server until it is dropped or expires. One thread at a time may use it.
@@ -76,9 +77,9 @@ class Context {
 
   absl::Status Truncate(int64_t length, const std::string& only_retry_key, const CallOptions& call);
 
-  // Calls act(connection) at its replica, and follows it to another.
+  // Calls act(connection, call) at its replica, and follows it to another.
   template <typename Act>
-  auto AtReplica(const Act& act) const;
+  auto AtReplica(CallOptions call, const Act& act) const;
 
   mutable std::shared_ptr<const Connection> connection_;  // To its replica.
   v1::ContextInfo info_;
@@ -88,6 +89,8 @@ class Context {
 // Thread-safe, and cheap to copy. It connects on first use, and again whenever it needs to.
 class Client {
  public:
+  // `address` is HOST:PORT, or dns:///HOST:PORT for every address that the name has from time to
+  // time, or several of those with commas. Calls go to the available replica that has the fewest.
   explicit Client(std::string address, const ClientOptions& options = {});
 
   absl::StatusOr<Result> Attend(const std::vector<TensorSource>& inputs,
@@ -115,13 +118,23 @@ class Client {
                                         const CallOptions& call = {}) const;
   // From a file that Context::Save wrote.
   absl::StatusOr<Context> LoadContext(const std::string& path, const CallOptions& call = {}) const;
-  // Those of this credential, on the replica that answers.
+  // Those of this credential, on every replica that answers.
   absl::StatusOr<std::vector<Context>> ListContexts(const CallOptions& call = {}) const;
 
+  // Of any one replica.
   absl::StatusOr<v1::GetStatusResponse> GetStatus(const CallOptions& call = {}) const;
+  // Ends a call that a status lists, on whichever replica it is.
+  absl::Status Cancel(const std::string& id, const CallOptions& call = {}) const;
+
+  const std::string& address() const { return address_; }
+  // A client of each replica alone.
+  absl::StatusOr<std::vector<Client>> ListReplicas() const;
 
  private:
-  std::shared_ptr<const Connection> connection_;
+  explicit Client(const std::shared_ptr<const Connection>& only);
+
+  std::string address_;
+  std::shared_ptr<Replicas> replicas_;
 };
 
 }  // namespace ringfold

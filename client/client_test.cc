@@ -91,9 +91,13 @@ TEST_F(ClientTest, AllThreePathsGiveTheSameBitsForwardAndBackward) {
   const auto results = SharedMemory::Create(client.GetStatus()->shared_memory(), 16 << 20).value();
   for (int seed = 0; seed < 36; ++seed) {
     reference::Case c = reference::RandomCase(seed);
-    c.options = {};
+    c.options = {.block_size = c.options.block_size};
     if (seed % 2 == 1) c = reference::Oracle::MakeBackward(c);
     v1::AttendOptions options;
+    if (const auto& size = c.options.block_size) {
+      options.mutable_block_size()->set_queries(size->queries);
+      options.mutable_block_size()->set_keys(size->keys);
+    }
     options.set_strategy(static_cast<v1::Strategy>(1 + seed / 2 % 6));
     const auto run = [&](const std::vector<TensorSource>& inputs, const CallOptions& call) {
       MemorySink sink;
@@ -203,6 +207,21 @@ TEST_F(ClientTest, AContextAndItsForkGoTheirOwnWays) {
   const std::vector<Context> left = client.ListContexts().value();
   ASSERT_EQ(left.size(), 1);
   EXPECT_EQ(left[0].length(), kLength);
+}
+
+TEST_F(ClientTest, ACrashIsToldWithoutRetries) {
+  v1::ContextSpec spec;
+  spec.set_dtype(v1::DATA_TYPE_FLOAT32);
+  spec.set_kv_heads(1);
+  spec.set_head_dim(8);
+  const Context context = Client(address_).CreateContext(spec).value();
+  kill(pid_, SIGKILL);
+  pclose(output_);
+  const absl::Status status = context.Fork(0, {.retries = 1 << 20}).status();
+  EXPECT_EQ(status.code(), absl::StatusCode::kDataLoss);
+  EXPECT_THAT(status.message(), testing::HasSubstr("gone with its server"));
+  EXPECT_EQ(context.Drop(), absl::OkStatus());
+  Start("127.0.0.1:0");
 }
 
 TEST_F(ClientTest, FaultsOnTheClientsSideAreReportedAsTheyAre) {

@@ -14,6 +14,44 @@
 
 namespace ringfold {
 
+// gRPC tells it only in words.
+bool IsRefusal(const absl::Status& status) {
+  return absl::IsUnavailable(status) && absl::StrContains(status.message(), "failed to connect") &&
+         absl::StrContains(status.message(), "Connection refused");
+}
+
+bool IsForming(const absl::Status& status) {
+  return std::ranges::any_of(
+      kForming, [&](std::string_view words) { return absl::StrContains(status.message(), words); });
+}
+
+absl::Status Retry(const CallOptions& call,
+                   absl::FunctionRef<absl::Status(absl::Time deadline)> attempt) {
+  constexpr int kDefaultRetries = 6;
+  constexpr absl::Duration kLongestForming = absl::Minutes(5);
+  const absl::Time deadline = absl::Now() + call.timeout;
+  int left = call.retries.value_or(kDefaultRetries), suspicions = 0;
+  absl::Time forming_ends = absl::InfiniteFuture();
+  for (absl::Duration pause = absl::Milliseconds(250);;
+       pause = std::min(2 * pause, absl::Seconds(4))) {
+    absl::Status status = attempt(deadline);
+    if (!absl::IsUnavailable(status) || status.message().starts_with(kMovedTo)) return status;
+    if (absl::StrContains(status.message(), kFailedOnRequest) && ++suspicions == 2) {
+      return absl::UnavailableError(
+          absl::StrCat(status.message(),
+                       "; that is the second time, so it may be the cause and is not retried"));
+    }
+    if (!call.retries_refusals && IsRefusal(status)) return status;
+    const bool awaits_group = !call.retries && IsForming(status);
+    if (awaits_group) forming_ends = std::min(forming_ends, absl::Now() + kLongestForming);
+    if ((awaits_group ? absl::Now() > forming_ends : left-- <= 0) ||
+        absl::Now() + pause >= deadline)
+      return status;
+    if (call.on_retry) call.on_retry(status);
+    absl::SleepFor(pause * absl::Uniform(absl::InsecureBitGen(), 0.8, 1.2));
+  }
+}
+
 Connection::Connection(std::string address, ClientOptions options, double patience_seconds)
     : address_(std::move(address)), options_(std::move(options)) {
   ChannelOptions channel{.patience_seconds = patience_seconds};
@@ -45,10 +83,14 @@ std::shared_ptr<const Connection> Connection::To(const std::string& address) con
   return other = std::make_shared<Connection>(whole, options, kPatienceSeconds);
 }
 
-absl::StatusOr<v1::GetStatusResponse> Connection::GetStatus(const CallOptions& call) const {
+absl::StatusOr<v1::GetStatusResponse> Connection::GetStatus(const CallOptions& call,
+                                                            bool omit_calls) const {
+  v1::GetStatusRequest request;
+  request.set_omit_calls(omit_calls);
   v1::GetStatusResponse response;
   RETURN_IF_ERROR(Call(call, [&](const std::unique_ptr<grpc::ClientContext>& context) {
-    return FromGrpc(v1::AttentionService::Stub(channel_).GetStatus(context.get(), {}, &response));
+    return FromGrpc(
+        v1::AttentionService::Stub(channel_).GetStatus(context.get(), request, &response));
   }));
   return response;
 }
@@ -58,10 +100,7 @@ absl::Status Connection::Call(
     absl::FunctionRef<absl::Status(std::unique_ptr<grpc::ClientContext>)> attempt) const {
   if (!std::ranges::all_of(options_.token, absl::ascii_isgraph))
     return Invalid("the token must be printable ASCII without spaces");
-  const absl::Time deadline = absl::Now() + call.timeout;
-  absl::Duration pause = absl::Milliseconds(250);
-  int suspicions = 0;
-  for (int retries = 0;; ++retries, pause = std::min(2 * pause, absl::Seconds(4))) {
+  return Retry(call, [&](absl::Time deadline) {
     auto context = std::make_unique<grpc::ClientContext>();
     if (deadline != absl::InfiniteFuture()) context->set_deadline(absl::ToChronoTime(deadline));
     if (!options_.token.empty()) context->AddMetadata("authorization", "Bearer " + options_.token);
@@ -74,18 +113,10 @@ absl::Status Connection::Call(
     // A server that wants TLS, or a certificate, just hangs up on a client without.
     const bool hung_up = absl::StrContains(status.message(), "failed to connect") &&
                          absl::StrContainsIgnoreCase(status.message(), "socket closed");
-    status = absl::UnavailableError(
+    return absl::UnavailableError(
         absl::StrCat("the server at ", Quote(address_), " is unavailable: ", status.message(),
                      hung_up ? " (it may need TLS, or a client certificate that it trusts)" : ""));
-    if (absl::StrContains(status.message(), kFailedOnRequest) && ++suspicions == 2) {
-      return absl::UnavailableError(
-          absl::StrCat(status.message(),
-                       "; that is the second time, so it may be the cause and is not retried"));
-    }
-    if (retries >= call.retries || absl::Now() + pause >= deadline) return status;
-    if (call.on_retry) call.on_retry(status);
-    absl::SleepFor(pause * absl::Uniform(absl::InsecureBitGen(), 0.8, 1.2));
-  }
+  });
 }
 
 }  // namespace ringfold

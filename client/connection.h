@@ -16,18 +16,29 @@
 
 namespace ringfold {
 
+// Whether a call failed because nothing listens at the address.
+bool IsRefusal(const absl::Status& status);
+
+bool IsForming(const absl::Status& status);
+
+// Makes attempts until one ends other than with UNAVAILABLE, or `call` allows no more.
+absl::Status Retry(const CallOptions& call,
+                   absl::FunctionRef<absl::Status(absl::Time deadline)> attempt);
+
 // A client's channel, with its credentials and its retries. Thread-safe.
 class Connection : public std::enable_shared_from_this<Connection> {
  public:
   Connection(std::string address, ClientOptions options, double patience_seconds = 0);
 
+  const std::string& address() const { return address_; }
   const std::shared_ptr<grpc::Channel>& channel() const { return channel_; }
 
   Paths& paths() const { return paths_; }
 
-  absl::StatusOr<v1::GetStatusResponse> GetStatus(const CallOptions& call) const;
+  absl::StatusOr<v1::GetStatusResponse> GetStatus(const CallOptions& call,
+                                                  bool omit_calls = false) const;
 
-  // Makes attempts, each with a new context, until one ends other than with UNAVAILABLE.
+  // Retry, with a new context for each attempt.
   absl::Status Call(
       const CallOptions& call,
       absl::FunctionRef<absl::Status(std::unique_ptr<grpc::ClientContext>)> attempt) const;

@@ -1,6 +1,7 @@
 // Context, and the calls of Client that make them.
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
 #include "absl/random/random.h"
@@ -8,6 +9,7 @@
 #include "client/client.h"
 #include "client/dialogue.h"
 #include "client/file.h"
+#include "client/replicas.h"
 #include "ringfold/v1/context.grpc.pb.h"
 
 namespace ringfold {
@@ -48,24 +50,38 @@ absl::Status StatusOf(const absl::StatusOr<T>& result) {
 }  // namespace
 
 template <typename Act>
-auto Context::AtReplica(const Act& act) const {
+auto Context::AtReplica(CallOptions call, const Act& act) const {
   constexpr int kMostMoves = 8;
+  // Any other address may be a balancer's, which refuses while no replica is ready.
+  const bool is_at_replica =
+      !info_.replica_address().empty() ||
+      HostPort::Parse(connection_->address()).value_or(HostPort{}).IsLoopback();
+  const bool ends_with_replica = is_at_replica && !info_.survives_restart();
+  call.retries_refusals &= !ends_with_replica;
   for (int moves = 0;; ++moves) {
-    auto result = act(*connection_);
+    auto result = act(*connection_, call);
     const absl::Status status = StatusOf(result);
     if (std::string_view to = status.message();
         moves < kMostMoves && absl::ConsumePrefix(&to, kMovedTo)) {
       connection_ = connection_->To(std::string(to.substr(0, to.find(' '))));
       continue;
     }
-    if (info_.successor_address().empty() ||
-        !(absl::IsUnavailable(status) || absl::IsFailedPrecondition(status)))
-      return result;
-    std::shared_ptr<const Connection> successor = connection_->To(info_.successor_address());
-    auto there = act(*successor);
-    if (!StatusOf(there).ok()) return result;
-    connection_ = std::move(successor);
-    return there;
+    if (!info_.successor_address().empty() &&
+        (absl::IsUnavailable(status) || absl::IsFailedPrecondition(status))) {
+      std::shared_ptr<const Connection> successor = connection_->To(info_.successor_address());
+      auto there = act(*successor, call);
+      const absl::Status found = StatusOf(there);
+      if (found.ok()) connection_ = std::move(successor);
+      if (found.ok() ||
+          (IsRefusal(status) && !IsRefusal(found) && !absl::IsFailedPrecondition(found)))
+        return there;
+    }
+    if (ends_with_replica && IsRefusal(status)) {
+      result = absl::DataLossError(
+          absl::StrCat("the context is gone with its server: nothing listens at ",
+                       connection_->address(), " any more"));
+    }
+    return result;
   }
 }
 
@@ -73,25 +89,29 @@ absl::StatusOr<Context> Client::LoadContext(const std::string& path,
                                             const CallOptions& call) const {
   ASSIGN_OR_RETURN(const std::shared_ptr<const InputFile> file, InputFile::Open(path));
   v1::LoadContextResponse response;
-  RETURN_IF_ERROR(connection_->Call(
-      call, [&](const std::unique_ptr<grpc::ClientContext>& context) -> absl::Status {
-        const auto stream = Stub(connection_->channel()).LoadContext(context.get());
-        for (int64_t done = 0; done < file->size(); done += kChunkBytes) {
-          absl::StatusOr<std::string> bytes =
-              file->ReadText(done, std::min<int64_t>(kChunkBytes, file->size() - done));
-          if (!bytes.ok()) {
-            context->TryCancel();
-            return bytes.status();
-          }
-          v1::LoadContextRequest request;
-          request.set_data(absl::Cord(*std::move(bytes)));
-          if (!stream->Write(request)) break;
-        }
-        stream->WritesDone();
-        stream->Read(&response);
-        return FromGrpc(stream->Finish());
-      }));
-  return Context(connection_, response.context());
+  const auto attempt = [&](const Connection& at, grpc::ClientContext* context) -> absl::Status {
+    const auto stream = Stub(at.channel()).LoadContext(context);
+    for (int64_t done = 0; done < file->size(); done += kChunkBytes) {
+      absl::StatusOr<std::string> bytes =
+          file->ReadText(done, std::min<int64_t>(kChunkBytes, file->size() - done));
+      if (!bytes.ok()) {
+        context->TryCancel();
+        return bytes.status();
+      }
+      v1::LoadContextRequest request;
+      request.set_data(absl::Cord(*std::move(bytes)));
+      if (!stream->Write(request)) break;
+    }
+    stream->WritesDone();
+    stream->Read(&response);
+    return FromGrpc(stream->Finish());
+  };
+  std::shared_ptr<const Connection> via;
+  RETURN_IF_ERROR(replicas_->CallAny(call, [&](const Connection& at, const CallOptions& once) {
+    via = at.shared_from_this();
+    return at.Call(once, [&](const auto& context) { return attempt(at, context.get()); });
+  }));
+  return Context(via, response.context());
 }
 
 absl::Status Context::Save(const std::string& path, const CallOptions& call) const {
@@ -117,8 +137,8 @@ absl::Status Context::Save(const std::string& path, const CallOptions& call) con
     RETURN_IF_ERROR(FromGrpc(stream->Finish()));
     return file->Commit();
   };
-  return AtReplica([&](const Connection& connection) {
-    return connection.Call(call,
+  return AtReplica(call, [&](const Connection& connection, const CallOptions& there) {
+    return connection.Call(there,
                            [&](const auto& context) { return attempt(connection, *context); });
   });
 }
@@ -127,14 +147,28 @@ absl::StatusOr<Context> Client::CreateContext(const v1::ContextSpec& spec,
                                               const CallOptions& call) const {
   v1::CreateContextRequest request;
   *request.mutable_spec() = spec;
-  ASSIGN_OR_RETURN(const auto response, Ask(*connection_, &Stub::CreateContext, request, call));
-  return Context(connection_, response.context());
+  std::shared_ptr<const Connection> via;
+  v1::CreateContextResponse response;
+  RETURN_IF_ERROR(
+      replicas_->CallAny(call, [&](const Connection& at, const CallOptions& once) -> absl::Status {
+        via = at.shared_from_this();
+        ASSIGN_OR_RETURN(response, Ask(at, &Stub::CreateContext, request, once));
+        return absl::OkStatus();
+      }));
+  return Context(via, response.context());
 }
 
 absl::StatusOr<std::vector<Context>> Client::ListContexts(const CallOptions& call) const {
-  ASSIGN_OR_RETURN(const auto response, Ask(*connection_, &Stub::ListContexts, {}, call));
   std::vector<Context> contexts;
-  for (const v1::ContextInfo& info : response.contexts()) contexts.push_back({connection_, info});
+  std::set<std::string> ids;  // Two addresses may lead to one replica.
+  RETURN_IF_ERROR(
+      replicas_->CallEach(call, [&](const Connection& at, const CallOptions& once) -> absl::Status {
+        ASSIGN_OR_RETURN(const auto response, Ask(at, &Stub::ListContexts, {}, once));
+        for (const v1::ContextInfo& info : response.contexts()) {
+          if (ids.insert(info.id()).second) contexts.push_back({at.shared_from_this(), info});
+        }
+        return absl::OkStatus();
+      }));
   return contexts;
 }
 
@@ -184,11 +218,12 @@ absl::StatusOr<Result> Context::Step(std::span<const Part> parts,
 
   const Context& first = *parts.front().context;
   MemorySink sink;
-  ASSIGN_OR_RETURN(v1::Summary summary, first.AtReplica([&](const Connection& connection) {
+  ASSIGN_OR_RETURN(v1::Summary summary, first.AtReplica(call, [&](const Connection& connection,
+                                                                  const CallOptions& there) {
     const auto start = [&](grpc::ClientContext* context) {
       return Stub(connection.channel()).Step(context);
     };
-    return Dialogue<v1::StepRequest, v1::StepResponse>(connection, request, inputs, sink, call)
+    return Dialogue<v1::StepRequest, v1::StepResponse>(connection, request, inputs, sink, there)
         .Run(start, kLongestIdle);
   }));
   for (const Part& part : parts) {
@@ -211,8 +246,9 @@ absl::Status Context::Truncate(int64_t length, const std::string& only_retry_key
   request.set_length(length);
   request.set_expected_version(info_.version());
   request.set_only_retry_key(only_retry_key);
-  ASSIGN_OR_RETURN(const auto response, AtReplica([&](const Connection& at) {
-                     return Ask(at, &Stub::TruncateContext, request, call);
+  ASSIGN_OR_RETURN(const auto response,
+                   AtReplica(call, [&](const Connection& at, const CallOptions& there) {
+                     return Ask(at, &Stub::TruncateContext, request, there);
                    }));
   info_ = response.context();
   return absl::OkStatus();
@@ -224,8 +260,9 @@ absl::StatusOr<Context> Context::Fork(std::optional<int64_t> length,
   request.set_id(info_.id());
   request.set_length(length.value_or(info_.length()));
   request.set_expected_version(info_.version());
-  ASSIGN_OR_RETURN(const auto response, AtReplica([&](const Connection& at) {
-                     return Ask(at, &Stub::ForkContext, request, call);
+  ASSIGN_OR_RETURN(const auto response,
+                   AtReplica(call, [&](const Connection& at, const CallOptions& there) {
+                     return Ask(at, &Stub::ForkContext, request, there);
                    }));
   return Context(connection_, response.context());
 }
@@ -233,8 +270,10 @@ absl::StatusOr<Context> Context::Fork(std::optional<int64_t> length,
 absl::Status Context::Drop(const CallOptions& call) const {
   v1::DropContextRequest request;
   request.set_id(info_.id());
-  return AtReplica([&](const Connection& at) { return Ask(at, &Stub::DropContext, request, call); })
-      .status();
+  const absl::Status status = AtReplica(call, [&](const Connection& at, const CallOptions& there) {
+    return Ask(at, &Stub::DropContext, request, there).status();
+  });
+  return absl::IsDataLoss(status) ? absl::OkStatus() : status;
 }
 
 }  // namespace ringfold

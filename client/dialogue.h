@@ -116,12 +116,13 @@ class Dialogue {
       if (!input.shared) bytes += std::clamp<int64_t>(input.bytes, 0, int64_t{1} << 40);
       may_be_direct &= input.is_thread_safe;
     }
-    ASSIGN_OR_RETURN(
-        Route route,
-        connection_.paths().Choose(
-            kHasSideChannels ? path_ : Path::kRouted, bytes, may_be_direct, [&] {
-              return connection_.GetStatus({.timeout = deadline_ - absl::Now(), .retries = 0});
-            }));
+    ASSIGN_OR_RETURN(Route route,
+                     connection_.paths().Choose(
+                         kHasSideChannels ? path_ : Path::kRouted, bytes, may_be_direct, [&] {
+                           return connection_.GetStatus(
+                               {.timeout = deadline_ - absl::Now(), .retries = 0},
+                               /*omit_calls=*/true);
+                         }));
     is_direct_ = route.is_direct;
     slots_ = std::move(route.slots);
     return absl::OkStatus();
@@ -130,6 +131,9 @@ class Dialogue {
   absl::Status WriteHeader() {
     auto& header = *request_.mutable_header();
     if (call_.on_progress) header.mutable_options()->mutable_reporting()->set_progress(true);
+    if (!call_.label.empty()) header.mutable_options()->mutable_reporting()->set_label(call_.label);
+    if (!call_.traceparent.empty())
+      header.mutable_options()->mutable_reporting()->set_traceparent(call_.traceparent);
     header.clear_tensors();
     for (const TensorSource& input : inputs_) {
       RETURN_IF_ERROR(CheckSize(input.info));

@@ -44,12 +44,16 @@ struct DirectOptions {
 
 struct CallOptions {
   absl::Duration timeout = absl::InfiniteDuration();  // For all attempts together.
-  // After UNAVAILABLE, with growing pauses. Six outlast a group that forms anew.
-  int retries = 6;
+  // After UNAVAILABLE from every replica, with growing pauses. By default six, and besides those as
+  // many as fit in five minutes while a server says that its group is forming.
+  std::optional<int> retries;
+  bool retries_refusals = true;  // Whether it does so even if nothing listens at the address.
   // Called on the calling thread before each of those pauses.
   std::function<void(const absl::Status&)> on_retry;
   // Called on the calling thread with the fraction of a phase that is done.
   std::function<void(CallPhase, double)> on_progress;
+
+  std::string label, traceparent;  // As in Reporting, and unless empty in place of the options'.
 
   Path path = Path::kAuto;
   std::optional<DirectOptions> direct;  // It implies Path::kDirect.

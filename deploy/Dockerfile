@@ -1,11 +1,12 @@
-# Wraps the archive that `./dev package` writes:
+# Wraps the archive that `./dev package` writes. `./dev image` builds it, and so does:
 #
 #     docker build -f deploy/Dockerfile --build-arg VARIANT=cuda -t ringfold:0.1.0-cuda out
 #
 # VARIANT is cpu, cuda or cuda-rdma.
 ARG VARIANT=cpu
+ARG BASE=debian:12-slim
 
-FROM debian:12-slim AS cpu
+FROM ${BASE} AS cpu
 
 # NVIDIA's CUDA 13.0 images have older versions of both. Those of NCCL can hang.
 FROM python:3.12-slim AS wheels

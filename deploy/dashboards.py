@@ -131,8 +131,9 @@ SERVICE = {
         ),
         Panel(
             "Time by phase",
-            "Where the average call's time goes. Queue is the wait for memory; upload and download"
-            " depend on the client and the network.",
+            "Where the average call's time goes. Queue is the wait for memory, and turn the wait"
+            " behind other calls' kernels. Upload and download depend on the client and the"
+            " network.",
             "s",
             {
                 "{{phase}}": f"{total(rate('phase_duration_seconds_sum'), 'phase')}"

@@ -58,12 +58,16 @@ Descriptor::~Descriptor() {
   if (fd_ >= 0) close(fd_);
 }
 
-std::string HostId() {
+std::string BootId() {
   std::string boot;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
+  return boot;
+}
+
+std::string HostId() {
+  const std::string boot = BootId();
   struct stat network = {};
-  if (!(std::ifstream("/proc/sys/kernel/random/boot_id") >> boot) ||
-      stat("/proc/self/ns/net", &network) != 0)
-    return "";
+  if (boot.empty() || stat("/proc/self/ns/net", &network) != 0) return "";
   return absl::StrCat(boot, "/", network.st_ino);
 }
 

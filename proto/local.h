@@ -23,6 +23,8 @@ class Descriptor {
   int fd_ = -1;
 };
 
+// Names this run of the host's kernel, or is empty if there is no /proc.
+std::string BootId();
 // This process's value of GetStatusResponse.host_id, or empty if it has no /proc.
 std::string HostId();
 

@@ -35,6 +35,9 @@ inline constexpr std::pair<const char*, int> kTransportSettings[] = {
 // failed. A client that is told so twice should not try again.
 inline constexpr std::string_view kFailedOnRequest = "while the workers were on this request";
 
+// In an UNAVAILABLE status, these say that the group is on its way to being ready.
+inline constexpr std::string_view kForming[] = {"the group is forming", "the group will form anew"};
+
 // In an UNAVAILABLE status, comes before the address of the replica that now has the contexts.
 inline constexpr std::string_view kMovedTo = "the contexts have moved to ";
 

@@ -7,12 +7,14 @@
 #include "absl/strings/str_format.h"
 #include "engine/base/status.h"
 #include "engine/base/util.h"
+#include "server/accounts.h"
 #include "server/common/hardware_messages.h"
 #include "server/scheduler/calibration.h"
-#include "server/telemetry/log.h"
 
 namespace ringfold {
 namespace {
+
+constexpr size_t kLongestLabel = 256;
 
 absl::Status CompleteSeed(rpc::JobSpec& spec) {
   const auto lacks_seed = [](const v1::AttendOptions& x) {
@@ -36,7 +38,7 @@ Coordinator::Coordinator(const CoordinatorOptions& options, const Regions& regio
       host_id_(HostId()),
       metrics_(options.group.world),
       planning_(1, kPlanningBytes, options.max_waiting),
-      contexts_(metrics_, options.context_ttl_seconds),
+      contexts_(metrics_, options.contexts),
       group_(options.group, metrics_, std::bind_front(&Coordinator::StartEpoch, this)),
       producers_(options.stall_seconds) {}
 
@@ -57,7 +59,7 @@ absl::StatusOr<std::shared_ptr<Workload>> Coordinator::StartEpoch(
   auto scheduler =
       std::make_shared<Scheduler>(epoch, sequencer, std::move(hardware),
                                   std::move(offered.shard_addresses), options_.max_waiting);
-  contexts_.Adopt(scheduler);
+  RETURN_IF_ERROR(contexts_.Adopt(scheduler));
   return scheduler;
 }
 
@@ -71,15 +73,33 @@ absl::StatusOr<JobRecord> Coordinator::Serve(Problem::Kind method, const std::st
   thread_local absl::InsecureBitGen random;
   const double start = Now();
   JobRecord record;
-  record.summary.set_request_id(absl::StrFormat("%016x", absl::Uniform<uint64_t>(random)));
-  ++calls_;
+  const std::string id = absl::StrFormat("%016x", absl::Uniform<uint64_t>(random));
+  record.summary.set_request_id(id);
+  // These must not tell plans, or producers' headers, apart.
+  std::string label;
+  TraceContext trace;
+  if (spec.ok()) {
+    v1::Reporting& reporting = ReportingOf(*spec);
+    label.swap(*reporting.mutable_label());
+    trace.traceparent.swap(*reporting.mutable_traceparent());
+    trace.tracestate.swap(*reporting.mutable_tracestate());
+  }
+  if (label.size() > kLongestLabel)
+    spec = Invalid("the label has ", std::exchange(label, "").size(), " bytes; expected up to ",
+                   kLongestLabel);
   const auto run = [&](Call& joint, std::span<const std::string> retry_keys) {
     return Run(caller, *spec, retry_keys, joint, record);
   };
-  const absl::Status status =
-      spec.ok() ? producers_.Join(caller, *spec, call, record, run) : spec.status();
-  --calls_;
-  Account(method, status, record, Now() - start);
+  absl::Status status = spec.status();
+  if (status.ok()) {
+    LiveCalls::Entry live(calls_, call,
+                          {id, Metrics::kMethodNames[static_cast<int>(method)], label, caller});
+    status = producers_.Join(caller, *spec, live, record, run);
+  }
+  const Outcome outcome{method, label, status, record, start, Now()};
+  Count(outcome, metrics_);
+  WriteLog(outcome, options_.slow_step_seconds);
+  if (options_.tracer != nullptr) Trace(outcome, trace, *options_.tracer);
   if (status.ok()) return record;
   return absl::Status(status.code(), absl::StrCat(status.message(), " (request ",
                                                   record.summary.request_id(), ")"));
@@ -118,54 +138,6 @@ absl::StatusOr<v1::ContextInfo> Coordinator::CreateContext(const std::string& ca
 void Coordinator::CountContextCall(const absl::Status& status, double seconds) {
   metrics_.methods.back().requests[static_cast<int>(status.code())]->Increment();
   metrics_.methods.back().duration->Observe(seconds);
-}
-
-void Coordinator::Account(Problem::Kind method, const absl::Status& status, const JobRecord& record,
-                          double seconds) {
-  const v1::Summary& summary = record.summary;
-  Metrics::Method& counts = metrics_.methods[static_cast<int>(method)];
-  counts.requests[static_cast<int>(status.code())]->Increment();
-  counts.duration->Observe(seconds);
-  const v1::Phases& phases = summary.phases();
-  for (const auto& [histogram, time] : {std::pair{&metrics_.plan, phases.plan()},
-                                        {&metrics_.queue, phases.queue()},
-                                        {&metrics_.upload, phases.upload()},
-                                        {&metrics_.compute, phases.compute()},
-                                        {&metrics_.download, phases.download()}}) {
-    if (time > 0) histogram->Observe(time);
-  }
-
-  metrics_.routed_bytes.Increment(static_cast<double>(record.routed_bytes));
-  // A merge has no strategy, and of several producers only the first has a record.
-  const bool attends = record.strategy.kind != Strategy::kAuto;
-  const std::string_view name = Metrics::kMethodNames[static_cast<int>(method)];
-  if (!status.ok()) {
-    Log(absl::IsCancelled(status) ? LogLevel::kInfo : LogLevel::kWarning, "request failed",
-        {{"request", summary.request_id()},
-         {"method", name},
-         {"code", absl::StatusCodeToString(status.code())},
-         {"seconds", seconds},
-         {"error", status.message()}});
-    return;
-  }
-  if (attends) {
-    metrics_.strategies[record.strategy.kind]->Increment();
-    metrics_.query_tokens.Increment(static_cast<double>(record.query_tokens));
-    metrics_.key_tokens.Increment(static_cast<double>(record.key_tokens));
-    metrics_.request_keys.Observe(static_cast<double>(record.key_tokens));
-    metrics_.flops.Increment(summary.flops());
-    for (const auto& [kernel, share] : summary.kernel_shares())
-      metrics_.kernel_flops.Add({{"kernel", kernel}}).Increment(share * summary.flops());
-  }
-  // There is a step for each token and layer.
-  Log(method == Problem::Kind::kStep ? LogLevel::kDebug : LogLevel::kInfo, "request done",
-      {{"request", summary.request_id()},
-       {"method", name},
-       {"strategy", attends ? record.strategy.Label() : "none"},
-       {"queries", record.query_tokens},
-       {"keys", record.key_tokens},
-       {"seconds", seconds},
-       {"compute_seconds", phases.compute()}});
 }
 
 v1::GetStatusResponse Coordinator::Status() const {

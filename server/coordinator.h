@@ -1,7 +1,6 @@
 #ifndef RINGFOLD_SERVER_COORDINATOR_H_
 #define RINGFOLD_SERVER_COORDINATOR_H_
 
-#include <atomic>
 #include <memory>
 #include <optional>
 #include <span>
@@ -11,8 +10,10 @@
 #include "server/contexts/contexts.h"
 #include "server/group/group.h"
 #include "server/scheduler/job.h"
+#include "server/scheduler/live_calls.h"
 #include "server/scheduler/producers.h"
 #include "server/telemetry/metrics.h"
+#include "server/telemetry/tracer.h"
 
 namespace ringfold {
 
@@ -21,7 +22,10 @@ struct CoordinatorOptions {
   int max_waiting = 0;
   Hardware hardware;
   bool measure_hardware = true;  // If so, `hardware` is only a first guess.
-  double stall_seconds = 60, context_ttl_seconds = 3600;
+  double stall_seconds = 60;
+  Contexts::Options contexts;
+  double slow_step_seconds = 0;
+  Tracer* tracer = nullptr;  // If any. It must outlive the coordinator.
 };
 
 // Runs clients' calls on the group, and accounts for them in the log and the metrics. Thread-safe.
@@ -40,9 +44,10 @@ class Coordinator {
   // Accounts for a call that manages contexts.
   void CountContextCall(const absl::Status& status, double seconds);
 
-  bool busy() const { return calls_ > 0; }
+  bool busy() const { return !calls_.empty(); }
   v1::GetStatusResponse Status() const;
   std::string RenderMetrics();
+  LiveCalls& calls() { return calls_; }
   Group& group() { return group_; }
   Contexts& contexts() { return contexts_; }
 
@@ -53,8 +58,6 @@ class Coordinator {
   bool takes_devices() const { return options_.group.backend == "cuda" && regions_.borrows(); }
   absl::Status Run(const std::string& caller, rpc::JobSpec& spec,
                    std::span<const std::string> retry_keys, Call& call, JobRecord& record);
-  void Account(Problem::Kind method, const absl::Status& status, const JobRecord& record,
-               double seconds);
 
   const CoordinatorOptions options_;
   const Regions& regions_;
@@ -67,7 +70,7 @@ class Coordinator {
   Contexts contexts_;
   Group group_;  // Its thread starts epochs, with all of the above.
   Producers producers_;
-  std::atomic<int> calls_ = 0;
+  LiveCalls calls_;
 };
 
 }  // namespace ringfold

@@ -1,5 +1,6 @@
 // Schedules, the executor, the CPU backend and the transports together, in one process.
 
+#include <future>
 #include <string>
 #include <vector>
 
@@ -28,8 +29,11 @@ std::vector<std::unique_ptr<Transport>> MakeUcxTransports(int world) {
     transports.push_back(CreateUcxTransport({}).value());
     addresses.push_back(transports.back()->address());
   }
+  std::vector<std::future<absl::Status>> connected(world);
   for (int rank = 0; rank < world; ++rank)
-    EXPECT_EQ(transports[rank]->Connect(1, rank, addresses), absl::OkStatus());
+    connected[rank] = std::async(
+        std::launch::async, [&, rank] { return transports[rank]->Connect(1, rank, addresses); });
+  for (auto& status : connected) EXPECT_EQ(status.get(), absl::OkStatus());
   return transports;
 }
 

@@ -25,6 +25,7 @@ _LIBRARIES = {
     "highway": (["libhwy", "libhwy-contrib"], []),
     "httplib": ([], []),
     "json": ([], []),
+    "opentelemetry": (["opentelemetry_exporter_otlp_grpc", "opentelemetry_resources", "opentelemetry_trace"], []),
     "prometheus": (["prometheus-cpp-core"], []),
     "protobuf": (["protobuf"], []),
     "spdlog": (["spdlog"], []),

@@ -15,7 +15,7 @@ absl::StatusOr<std::unique_ptr<Engine>> OpenCpu(const CpuOptions& options, const
   Device device;
   if (peers.world > 1) {
     const std::vector<const char*> defaults = SetUcxDefaults();
-    auto transport = CreateUcxTransport({.loopback_only = peers.on_one_host});
+    auto transport = CreateUcxTransport({.interface = peers.on_one_host ? "lo" : ""});
     for (const char* name : defaults) unsetenv(name);
     ASSIGN_OR_RETURN(device.transport, std::move(transport));
   }

@@ -22,8 +22,11 @@ constexpr std::array<std::string_view, kRoleCount> kNames = {"q",
                                                              "position_ids",
                                                              "kv_valid_length",
                                                              "key_mask",
+                                                             "block_mask",
+                                                             "block_patterns",
                                                              "alibi_slopes",
-                                                             "sinks"};
+                                                             "sinks",
+                                                             "key_indices"};
 constexpr std::pair<std::string_view, InputRole> kOtherNames[] = {
     {"query", kQ}, {"key", kK}, {"value", kV}, {"attention_mask", kKeyMask}};
 

@@ -10,6 +10,7 @@
 #include "engine/base/util.h"
 #include "engine/problem/attend_inputs.h"
 #include "engine/problem/request.h"
+#include "engine/problem/sparse_request.h"
 #include "engine/problem/visibility.h"
 
 namespace ringfold {
@@ -19,12 +20,25 @@ constexpr int64_t kMaxDiagonal = int64_t{1} << 48;
 
 bool IsFiniteFloat(double value) { return std::abs(value) <= std::numeric_limits<float>::max(); }
 
+int64_t BlockMaskBytes(const AttendInputs& in) {
+  const TensorInfo& mask = in.tensors[kBlockMask];
+  if (mask.rank() < 2 || mask.elements() == 0) return 4 * mask.bytes();
+  // Each line is whole words of bits, again in the outline, and has an int32 for each bit.
+  const int64_t columns = mask.shape.back(),
+                words = mask.elements() / columns * CeilDiv(columns, 64);
+  // The planner weighs each block of queries of each row, even if the rows share their mask.
+  const int64_t blocks = std::min(in.rows * mask.shape[mask.rank() - 2], in.q.tokens());
+  return words * (in.has(kBlockPatterns) ? 16 + 4 * 64 : 16) + 64 * blocks;
+}
+
 // A descriptor is held as it came and in one piece. A row and a sequence are in several lists.
 int64_t SequenceBytes(const AttendInputs& in, int64_t sequences) {
   int64_t bytes = 64 * in.rows + 128 * sequences;
   for (int role = kCuSeqlensQ; role < kRoleCount; ++role)
     bytes += in.has(static_cast<InputRole>(role)) ? 3 * in.tensors[role].bytes() : 0;
-  return bytes;
+  // They are held as int32, whatever they came as.
+  if (in.has(kKeyIndices)) bytes += 4 * std::max(in.tensors[kKeyIndices].elements(), in.q.tokens());
+  return in.has(kBlockMask) ? bytes + BlockMaskBytes(in) : bytes;
 }
 
 absl::Status CheckRoom(const AttendInputs& in, int64_t sequences, const AttendOptions& options) {
@@ -71,6 +85,7 @@ class ProblemBuilder {
     is_counting_ = false;
     RETURN_IF_ERROR(AddRows());
     if (has_holes_) PackKeyMask();
+    ASSIGN_OR_RETURN(problem_.sparsity, ReadSparsity(in_, options_, data_, query_rows_, key_rows_));
 
     for (const auto& [role, axes] : {std::pair{kQ, in_.q}, {kK, in_.k}, {kV, in_.v}}) {
       problem_.inputs.push_back(
@@ -279,6 +294,7 @@ absl::StatusOr<CheckedRequest> CheckAttend(std::span<const TensorInfo> tensors,
   RETURN_IF_ERROR(options.Check());
   ASSIGN_OR_RETURN(AttendInputs in, CheckInputs(tensors, options.format));
   RETURN_IF_ERROR(CheckFormat(options.format, in.q.packed));
+  RETURN_IF_ERROR(CheckSparseInputs(in, options));
 
   CheckedRequest checked;
   int64_t bytes = 0;

@@ -153,6 +153,8 @@ struct CacheStep {
   int64_t slope_stride = 0;
   uint64_t tree_mask = 0;  // As in Problem.
   int32_t tree_width = 0;
+  uint64_t key_indices = 0;  // As in Sparsity, if there are any.
+  int32_t index_width = 0;
 
   RINGFOLD_EVERYWHERE int64_t rows() const { return queries.total * heads; }
   // The most slots that one sequence's queries can see.

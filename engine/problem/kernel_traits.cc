@@ -32,6 +32,7 @@ Features Features::Of(const Problem& p) {
         {kDropout, p.dropout.is_on()},
         {kPages, !p.pages.empty()},
         {kFloat8Pages, p.is_float8},
+        {kSparse, p.sparsity.has_value()},
         {kNonPositiveScale, p.scale <= 0},
         {kGivenFloat32Out, p.is_backward() && p.out_dtype != p.dtype}}) {
     if (applies) features = features | Features{feature};

@@ -40,6 +40,7 @@ enum class Feature : uint8_t {
   kNonPositiveScale,
   kGivenFloat32Out,  // Backward, with an out that is wider than q.
   kFloat8Pages,
+  kSparse,  // A block_mask or key_indices.
 };
 inline constexpr auto kFeatureNames = std::to_array<std::string_view>({"float32",
                                                                        "float16",
@@ -61,7 +62,8 @@ inline constexpr auto kFeatureNames = std::to_array<std::string_view>({"float32"
                                                                        "pages",
                                                                        "non_positive_scale",
                                                                        "given_float32_out",
-                                                                       "float8_pages"});
+                                                                       "float8_pages",
+                                                                       "sparse"});
 
 class Features {
  public:

@@ -16,6 +16,7 @@
 #include "engine/problem/bias.h"
 #include "engine/problem/dropout.h"
 #include "engine/problem/kv_format.h"
+#include "engine/problem/sparsity.h"
 
 namespace ringfold {
 
@@ -120,6 +121,7 @@ struct Problem {
   // Bit j % 8 of byte j / 8 is set if key j is visible. Empty if no sequence has a hidden key.
   std::vector<uint8_t> key_mask;
   std::optional<DenseMask> dense_mask;
+  std::optional<Sparsity> sparsity;
 
   float scale = 1;
   float softcap = 0;
@@ -150,6 +152,13 @@ struct Problem {
   int64_t group() const { return heads / kv_heads; }
   bool is_backward() const { return kind == Kind::kBackward; }
   bool has_biases() const { return dense_mask && dense_mask->dtype != DType::kBool; }
+  // Which of them a state has biases for: one stands for all, if they see the same.
+  Range BiasHeadsOf(Range query_heads) const {
+    const bool differ =
+        (dense_mask && dense_mask->heads > 1) || (sparsity && sparsity->differs_by_head());
+    return differ || query_heads.empty() ? query_heads : Range{0, 1};
+  }
+  bool has_indices() const { return sparsity && sparsity->has_indices(); }
   int64_t flops_per_pair() const {
     return is_backward() ? 6 * head_dim + 4 * value_dim : 2 * (head_dim + value_dim);
   }

@@ -37,6 +37,10 @@ struct Format {
   std::optional<DType> out_dtype;
 };
 
+struct BlockSize {
+  int64_t queries = 0, keys = 0;
+};
+
 struct AttendOptions {
   Format format;
   bool causal = false;
@@ -47,6 +51,7 @@ struct AttendOptions {
   double softcap = 0;
   double dropout = 0;
   uint64_t seed = 0;
+  std::optional<BlockSize> block_size;  // With a block_mask.
   // A worker's. A request whose bookkeeping alone exceeds it is refused before that is built.
   std::optional<int64_t> memory_limit;
 
@@ -124,8 +129,11 @@ enum InputRole : uint8_t {
   kPositionIds,
   kKvValidLength,
   kKeyMask,
+  kBlockMask,
+  kBlockPatterns,
   kAlibiSlopes,
   kSinks,
+  kKeyIndices,
   kRoleCount,
 };
 

@@ -48,8 +48,9 @@ absl::StatusOr<AttendInputs> Sort(std::span<const TensorInfo> tensors, const Con
     if (tensor.name == kTreeMask) continue;
     const std::optional<InputRole> role = RoleNamed(tensor.name);
     if (!role || (*role > kV && *role < kAlibiSlopes)) {
-      return Invalid("a step takes q, k, v, alibi_slopes, sinks and tree_mask, but not ",
-                     Quote(tensor.name));
+      return Invalid(
+          "a step takes q, k, v, alibi_slopes, sinks, key_indices and tree_mask, but not ",
+          Quote(tensor.name));
     }
     if (in.has(*role)) return Invalid(Quote(tensor.name), " is given twice");
     if (*role == kV && shape.is_latent)
@@ -166,7 +167,7 @@ absl::StatusOr<CheckedRequest> CheckStep(std::span<const TensorInfo> tensors,
 
   std::vector<TensorInfo> whole = {{"cu_seqlens_q", DType::kInt64, {std::ssize(sums.queries)}},
                                    {"cu_seqlens_k", DType::kInt64, {std::ssize(sums.keys)}}};
-  for (const InputRole role : {kQ, kK, kV, kAlibiSlopes, kSinks}) {
+  for (const InputRole role : {kQ, kK, kV, kAlibiSlopes, kSinks, kKeyIndices}) {
     if (in.has(role)) whole.push_back(in.tensors[role]);
     if (role == kK || role == kV) whole.back().shape[0] = sums.keys.back();
   }

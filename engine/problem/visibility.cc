@@ -56,7 +56,7 @@ std::vector<Block> BlocksOf(const Problem& problem, const IndexSet& queries, con
   return blocks;
 }
 
-IndexSet VisibleKeys(const Problem& problem, const IndexSet& queries) {
+IndexSet KeysInBand(const Problem& problem, const IndexSet& queries) {
   IndexSet visible;
   for (const Range run : queries.runs()) {
     for (const Sequence& sequence : Overlapping(problem.sequences, &Sequence::queries, run)) {
@@ -67,14 +67,37 @@ IndexSet VisibleKeys(const Problem& problem, const IndexSet& queries) {
   return visible;
 }
 
-int64_t VisiblePairs(const Problem& problem, const Sequence& sequence) {
-  return Band::Of(problem.window, sequence).CountPairs(sequence.queries, sequence.keys);
+double VisiblePairs(const Problem& problem, const Sequence& sequence, Range queries) {
+  if (problem.sparsity) {
+    return CountSparsePairs(problem, *problem.sparsity, sequence, queries, {&sequence.keys, 1},
+                            {0, problem.heads});
+  }
+  return static_cast<double>(Band::Of(problem.window, sequence).CountPairs(queries, sequence.keys));
+}
+
+double EstimatePairs(const Problem& problem, const IndexSet& queries, const IndexSet& keys,
+                     Range heads) {
+  constexpr int64_t kSampledQueries = 64;
+  double pairs = 0;
+  if (!problem.sparsity) {
+    ForEachBlock(problem, queries, keys,
+                 [&](const Block& block) { pairs += static_cast<double>(block.pairs()); });
+    return pairs;
+  }
+  ForEachBlock(problem, queries, [&](const Block& block) {
+    if (const std::span<const Range> runs = keys.RunsIn(block.keys); !runs.empty()) {
+      pairs += CountSparsePairs(problem, *problem.sparsity, *block.sequence, block.queries, runs,
+                                heads, CeilDiv(queries.size(), kSampledQueries));
+    }
+  });
+  return pairs;
 }
 
 double CountFlops(const Problem& problem) {
-  int64_t pairs = 0;
-  for (const Sequence& sequence : problem.sequences) pairs += VisiblePairs(problem, sequence);
-  return static_cast<double>(pairs) * static_cast<double>(problem.heads * problem.flops_per_pair());
+  double pairs = 0;
+  for (const Sequence& sequence : problem.sequences)
+    pairs += VisiblePairs(problem, sequence, sequence.queries);
+  return pairs * static_cast<double>(problem.heads * problem.flops_per_pair());
 }
 
 }  // namespace ringfold

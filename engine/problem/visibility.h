@@ -1,11 +1,12 @@
-// Which queries see which keys, as far as sequences and the window decide. (Kernels apply the
-// key mask's holes and the dense mask.) Nothing here costs more than the number of runs and
-// sequences involved.
+// Which queries see which keys, as far as sequences, the window and the sparsity decide. Kernels
+// apply the key mask's holes, the dense mask and blocks' patterns. Nothing here costs more than the
+// number of runs and sequences involved, and the size of their sparse masks.
 
 #ifndef RINGFOLD_ENGINE_PROBLEM_VISIBILITY_H_
 #define RINGFOLD_ENGINE_PROBLEM_VISIBILITY_H_
 
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
@@ -38,7 +39,8 @@ struct Band {
   int64_t CountPairs(Range queries, Range keys) const;
 };
 
-// Consecutive queries and consecutive keys of one sequence. Each key is seen by some query.
+// Consecutive queries and consecutive keys of one sequence. Each key is in the band of some query.
+// Blocks take no account of the sparsity.
 struct Block {
   const Sequence* sequence = nullptr;
   Band band;
@@ -62,11 +64,20 @@ void ForEachBlock(const Problem& problem, const IndexSet& queries,
                   absl::FunctionRef<void(const Block&)> visit);
 std::vector<Block> BlocksOf(const Problem& problem, const IndexSet& queries, const IndexSet& keys);
 
-// The keys that some member of `queries` sees.
+// The keys in the band of some member of `queries`. For all the queries, those that ranks are
+// given.
+IndexSet KeysInBand(const Problem& problem, const IndexSet& queries);
+// Those of them that the sparsity's outline leaves.
 IndexSet VisibleKeys(const Problem& problem, const IndexSet& queries);
 
-// For one head.
-int64_t VisiblePairs(const Problem& problem, const Sequence& sequence);
+// Of some of a sequence's queries, for the mean head.
+double VisiblePairs(const Problem& problem, const Sequence& sequence, Range queries);
+// Of any tokens, for the mean of some heads. With key_indices it goes by a sample of the queries.
+double EstimatePairs(const Problem& problem, const IndexSet& queries, const IndexSet& keys,
+                     Range heads);
+// What both use for the problem's sparsity. With key_indices, one query stands for `every`.
+double CountSparsePairs(const Problem& problem, const Sparsity& sparsity, const Sequence& sequence,
+                        Range queries, std::span<const Range> keys, Range heads, int64_t every = 1);
 
 // The multiplications and additions of the matrix products (two, or five backward), over visible
 // pairs.

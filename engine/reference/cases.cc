@@ -1,5 +1,6 @@
 #include "engine/reference/cases.h"
 
+#include <algorithm>
 #include <cmath>
 #include <numeric>
 #include <random>
@@ -108,7 +109,67 @@ void AddDenseMask(Case& c, Dice& dice, const Shape& shape, bool with_data) {
   });
 }
 
+// Of each of the request's sequences.
+std::vector<int64_t> LengthsOf(const Case& c, const std::string& tensor) {
+  const Array* cuts = c.Find("cu_seqlens_" + tensor);
+  if (cuts == nullptr) cuts = c.Find("cu_seqlens_q");
+  const std::vector<int64_t>& shape = c.tensors.at(tensor).info.shape;
+  std::vector<int64_t> lengths(shape.size() == 4 ? shape[0] : 1, shape.end()[-3]);
+  if (cuts == nullptr) return lengths;
+  lengths.resize(cuts->info.shape[0] - 1);
+  for (int64_t n = 0; n < std::ssize(lengths); ++n)
+    lengths[n] = static_cast<int64_t>((*cuts)[n + 1] - (*cuts)[n]);
+  return lengths;
+}
+
+void AddBlockMask(Case& c, Dice& dice) {
+  const std::vector<int64_t> queries = LengthsOf(c, "q");
+  const bool is_long = std::ranges::max(queries) > 200;
+  const std::vector<int64_t> sizes = {is_long ? 23 : 1, is_long ? 200 : 5, 16, 32, 64, 128};
+  const BlockSize size = c.options.block_size.emplace(dice.Pick(sizes), dice.Pick(sizes));
+  const int64_t patterns = dice.Percent(30) ? dice.Between(1, 3) : 0;
+  TensorInfo info{"block_mask",
+                  patterns > 0 ? DType::kInt16 : DType::kBool,
+                  {std::ssize(queries), c.tensors.at("q").info.shape.end()[-2],
+                   CeilDiv(std::ranges::max(queries), size.queries),
+                   CeilDiv(std::ranges::max(LengthsOf(c, "k")), size.keys)}};
+  for (int axis = 0; axis < (patterns > 0 ? 2 : 4); ++axis) {
+    if (dice.Percent(axis < 2 ? 50 : 10)) info.shape[axis] = 1;
+  }
+  const int visible = dice.Pick<int>({10, 50, 90});
+  c.Add(info, [&](int64_t) { return dice.Percent(visible) ? dice.Between(1, 1 + patterns) : 0; });
+  if (patterns == 0) return;
+  c.Add({"block_patterns", DType::kBool, {patterns, size.queries, size.keys}},
+        [&](int64_t) { return dice.Between(0, 1); });
+}
+
 }  // namespace
+
+void AddKeyIndices(Case& c, uint64_t seed) {
+  Dice dice(seed);
+  const std::vector<int64_t> queries = LengthsOf(c, "q"), keys = LengthsOf(c, "k");
+  TensorInfo info{"key_indices", dice.Pick<DType>({DType::kInt32, DType::kInt64}),
+                  c.tensors.at("q").info.shape};
+  info.shape.pop_back();
+  const int64_t width = info.shape.back() = dice.Pick<int64_t>({1, 3, 20, 70});
+  std::vector<int64_t> indices;
+  for (size_t n = 0; n < queries.size(); ++n) {
+    std::vector<int64_t> pool(std::max(width, keys[n] + 2), -1);
+    std::iota(pool.begin(), pool.begin() + keys[n], 0);
+    for (int64_t i = 0; i < queries[n] * width; ++i) {
+      std::swap(pool[i % width], pool[dice.Between(i % width, std::ssize(pool) - 1)]);
+      indices.push_back(pool[i % width]);
+    }
+  }
+  c.Add(info, [&](int64_t i) { return indices[i]; });
+}
+
+void AddSparsity(Case& c, uint64_t seed) {
+  Dice dice(~seed);
+  const int64_t kind = dice.Between(0, 9);
+  if (kind < 7) AddBlockMask(c, dice);
+  if (kind > 5) AddKeyIndices(c, seed);
+}
 
 const Array* Case::Find(const std::string& name) const {
   const auto found = tensors.find(name);
@@ -145,6 +206,9 @@ std::string Case::ToString() const {
                                   options.window_left, ",", options.window_right, ", diagonal ",
                                   static_cast<int>(options.diagonal), ":", options.diagonal_offset,
                                   ", softcap ", options.softcap, ", dropout ", options.dropout);
+  if (options.block_size)
+    absl::StrAppend(&text, ", blocks of ", options.block_size->queries, ",",
+                    options.block_size->keys);
   for (const auto& [name, array] : tensors) absl::StrAppend(&text, ", ", Describe(array.info));
   return text;
 }
@@ -219,6 +283,7 @@ Case RandomCase(uint64_t seed, const Limits& limits) {
     c.options.dropout = 0.3;
     c.options.seed = seed * 0x123456789abcd;
   }
+  if (dice.Percent(limits.sparse_percent)) AddSparsity(c, seed);
   return c;
 }
 
@@ -322,6 +387,7 @@ Case RandomStepCase(uint64_t seed, const Limits& limits) {
     c.Add({"alibi_slopes", DType::kFloat32, {heads}},
           [](int64_t h) { return 0.003 * static_cast<double>(h); });
   if (below(3) == 0) c.Add({"sinks", DType::kFloat32, {heads}}, [](int64_t h) { return h % 3; });
+  if (below(100) < limits.sparse_percent) AddKeyIndices(c, seed);
   return c;
 }
 

@@ -62,10 +62,15 @@ struct Limits {
   std::vector<DType> dtypes = {DType::kFloat32, DType::kFloat16, DType::kBFloat16};
   bool with_data = true;
   bool with_dropout = false;
+  int sparse_percent = 25;
 };
 
 // A mix of every option and mask. Padding holds NaN.
 Case RandomCase(uint64_t seed, const Limits& limits = {});
+
+// Random ones. The second adds a block_mask of any kind, or key_indices, or both.
+void AddKeyIndices(Case& c, uint64_t seed);
+void AddSparsity(Case& c, uint64_t seed);
 
 // A part whose pages go round the ranks, from `first_rank`.
 ContextPart DealtInTurn(ContextPart part, int world, int64_t first_rank = 0);

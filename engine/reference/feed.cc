@@ -65,7 +65,7 @@ Outputs BlankOutputs(const Problem& problem) {
   outputs.dv = blank(problem.outputs[kValueGradientOutput].info);
   // No rank holds the keys that no query sees. The coordinator gives them zeros.
   const IndexSet unseen = Subtract(problem.inputs[kKeyInput].tokens(),
-                                   VisibleKeys(problem, IndexSet({0, problem.query_count()})));
+                                   KeysInBand(problem, IndexSet({0, problem.query_count()})));
   for (Array* array : {&outputs.dk, &outputs.dv}) {
     const int64_t bytes = problem.kv_heads * array->info.shape.back() * SizeOf(problem.dtype);
     for (const Range run : unseen.runs())

@@ -47,7 +47,17 @@ class Rules {
         key_mask_(c.Find("key_mask")),
         dense_(c.Find("attn_mask")),
         slopes_(c.Find("alibi_slopes")),
-        tree_(c.Find("tree_mask")) {
+        tree_(c.Find("tree_mask")),
+        blocks_(c.Find("block_mask")),
+        patterns_(c.Find("block_patterns")) {
+    if (const Array* indices = c.Find("key_indices")) {
+      const int64_t width = indices->info.shape.back();
+      is_picked_.resize(queries_.size() * keys_.size());
+      for (int64_t n = 0; n < queries_.size() * width; ++n) {
+        const auto key = static_cast<int64_t>((*indices)[queries_.begin * width + n]);
+        if (key >= 0) is_picked_[n / width * keys_.size() + key] = true;
+      }
+    }
     const Array* valid = c.Find("kv_valid_length");
     valid_ = valid != nullptr ? static_cast<int64_t>((*valid)[index]) : keys_.size();
     const std::array offsets = {keys_.size() - queries_.size(), int64_t{0},
@@ -91,6 +101,8 @@ class Rules {
                     column = j - std::max<int64_t>(keys_.size() - width, 0);
       if (column >= 0 && (*tree_)[(queries_.begin + i) * width + column] == 0) return std::nullopt;
     }
+    if (!IsInBlocks(head, i, j) || (!is_picked_.empty() && !is_picked_[i * keys_.size() + j]))
+      return std::nullopt;
     Biases bias;
     if (slopes_ != nullptr) {
       bias.alibi -=
@@ -98,17 +110,29 @@ class Rules {
           std::abs(static_cast<double>(ahead));
     }
     if (dense_ == nullptr) return bias;
-    int64_t at = 0;
-    const std::array indices = {index_, head, i, j};
-    for (int axis = 0; axis < 4; ++axis)
-      at = at * dense_->info.shape[axis] + indices[axis] % dense_->info.shape[axis];
-    const double value = (*dense_)[at];
+    const double value = Broadcast(*dense_, {index_, head, i, j});
     if (dense_->info.dtype == DType::kBool) return value != 0 ? std::optional(bias) : std::nullopt;
     bias.mask = value;
     return value != kMinusInfinity ? std::optional(bias) : std::nullopt;
   }
 
  private:
+  static double Broadcast(const Array& array, std::array<int64_t, 4> indices) {
+    int64_t at = 0;
+    for (int axis = 0; axis < 4; ++axis)
+      at = at * array.info.shape[axis] + indices[axis] % array.info.shape[axis];
+    return array[at];
+  }
+
+  bool IsInBlocks(int64_t head, int64_t i, int64_t j) const {
+    if (!c_.options.block_size) return true;
+    const auto [queries, keys] = *c_.options.block_size;
+    const auto kind =
+        static_cast<int64_t>(Broadcast(*blocks_, {index_, head, i / queries, j / keys}));
+    return kind < 2 ? kind == 1
+                    : (*patterns_)[((kind - 2) * queries + i % queries) * keys + j % keys] != 0;
+  }
+
   Range Span(const std::string& tensor, const std::string& boundaries) const {
     if (const Array* cuts = c_.Find(boundaries))
       return {static_cast<int64_t>((*cuts)[index_]), static_cast<int64_t>((*cuts)[index_ + 1])};
@@ -119,9 +143,10 @@ class Rules {
   const Case& c_;
   int64_t index_;
   Range queries_, keys_;
-  const Array *key_mask_, *dense_, *slopes_, *tree_;
+  const Array *key_mask_, *dense_, *slopes_, *tree_, *blocks_, *patterns_;
   int64_t valid_ = 0, offset_ = 0;
   std::vector<int64_t> documents_;
+  std::vector<bool> is_picked_;  // [query, key]
 };
 
 }  // namespace

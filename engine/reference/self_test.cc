@@ -106,6 +106,28 @@ Case WithAllMasks(Case c) {
   return c;
 }
 
+// Blocks that are hidden, visible and patterned, and each query's own keys, both ways.
+absl::Status CheckSparse(Device device, DType dtype, bool weights_are_rounded) {
+  constexpr int64_t kQueries = 35, kKeys = 200, kPicks = 9;
+  Case blocks = MakeCase({.queries = kQueries,
+                          .keys = kKeys,
+                          .heads = 2,
+                          .kv_heads = 1,
+                          .head_dim = 64,
+                          .dtype = dtype});
+  Case picks = blocks;
+  blocks.options.block_size = {16, 64};
+  blocks.Add({"block_mask", DType::kInt32, {1, 1, 3, 4}}, [](int64_t i) { return i % 3; });
+  blocks.Add({"block_patterns", DType::kBool, {1, 16, 64}}, [](int64_t i) { return i % 5 < 2; });
+  picks.Add({"key_indices", DType::kInt32, {1, kQueries, kPicks}},
+            [](int64_t i) { return i % 11 == 0 ? -1 : i * 37 % kKeys; });
+  for (const Case& c : {blocks, picks}) {
+    RETURN_IF_ERROR(Check(device, c, weights_are_rounded));
+    RETURN_IF_ERROR(Check(device, Oracle::MakeBackward(c), weights_are_rounded));
+  }
+  return absl::OkStatus();
+}
+
 // Two halves of the keys, attended apart and merged, must give the whole.
 absl::Status CheckMergeKernel(Device device) {
   const Case whole = MakeCase({.queries = 5, .keys = 20, .heads = 2});
@@ -183,11 +205,13 @@ absl::Status CheckKernels(Backend& backend, bool weights_are_rounded) {
       const Case dense = MakeCase({.queries = 35, .keys = 70, .head_dim = dim, .dtype = dtype});
       for (const Case& forward : {dense, WithAllMasks(c)})
         RETURN_IF_ERROR(Check(device, Oracle::MakeBackward(forward), weights_are_rounded));
-      RETURN_IF_ERROR(CheckStep(device, dtype, dim, /*queries=*/1, weights_are_rounded));
     }
-    RETURN_IF_ERROR(CheckStep(device, dtype, /*dim=*/328, /*queries=*/1, weights_are_rounded));
-    RETURN_IF_ERROR(CheckStep(device, dtype, /*dim=*/32, /*queries=*/1, weights_are_rounded,
-                              /*is_float8=*/true));
+    for (const int64_t dim : {37, 64, 128, 256, 328}) {
+      for (const bool is_float8 : {false, true})
+        RETURN_IF_ERROR(
+            CheckStep(device, dtype, dim, /*queries=*/1, weights_are_rounded, is_float8));
+    }
+    RETURN_IF_ERROR(CheckSparse(device, dtype, weights_are_rounded));
     // More rows than a decode kernel has, and too many queries to split the keys.
     for (const int64_t queries : {5, 17})
       RETURN_IF_ERROR(CheckStep(device, dtype, /*dim=*/32, queries, weights_are_rounded));

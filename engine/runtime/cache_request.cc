@@ -235,6 +235,14 @@ class Checker {
       step_.slopes = AddressOf(slopes);
       step_.slope_stride = StrideOf(slopes, 2);
     }
+    if (attend.block_size) return Invalid("block_size is given without block_mask");
+    if (in_.key_indices.is_given()) {
+      RETURN_IF_ERROR(Expect(&B::key_indices, DType::kInt32, {step_.queries.total, kAny}, 2));
+      if (in_.key_indices.shape[1] < 1 || in_.key_indices.shape[1] > kMaxTokens)
+        return Refuse(&B::key_indices, "1 to ", kMaxTokens, " for each query");
+      step_.key_indices = AddressOf(in_.key_indices);
+      step_.index_width = static_cast<int32_t>(in_.key_indices.shape[1]);
+    }
     if (!in_.tree_mask.is_given()) return absl::OkStatus();
     RETURN_IF_ERROR(CheckTreeMask(InfoOf(&B::tree_mask), step_.queries.total, step_.appended.most));
     step_.tree_mask = AddressOf(in_.tree_mask);
@@ -288,6 +296,22 @@ absl::Status CheckPages(const Paging& paging, int64_t sequence, int32_t first_sl
   return absl::OkStatus();
 }
 
+absl::Status CheckIndices(const CacheStep& step, const CachedSequence& s, int64_t sequence) {
+  const int64_t keys = s.length + s.appended.count;
+  for (int64_t query = 0; step.key_indices != 0 && query < s.queries.count; ++query) {
+    const uint64_t row = step.key_indices + 4 * (s.queries.first + query) * step.index_width;
+    for (int64_t i = 0, last = -1; i < step.index_width; ++i) {
+      const int64_t key = HostReader::Read<int32_t>(row + 4 * i);
+      if (key >= keys || (key <= last && (key != -1 || last != -1))) {
+        return Invalid("'key_indices' holds ", key, " for query ", query, " of sequence ", sequence,
+                       "; expected some of its ", keys, " keys in rising order, after any -1");
+      }
+      last = key;
+    }
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::StatusOr<CheckedStep> CheckCacheStep(const CacheOptions& options,
@@ -307,6 +331,7 @@ absl::Status CheckContents(const CacheStep& step) {
                      " tokens to append; expected the cache to have room, but it has ",
                      paging.columns, " pages of ", paging.page_tokens, " for each sequence");
     }
+    RETURN_IF_ERROR(CheckIndices(step, s, i));
     RETURN_IF_ERROR(CheckPages(paging, i, s.first_slot, s.end_slot));
     RETURN_IF_ERROR(
         CheckPages(paging, i, paging.SlotsBefore(s.length),

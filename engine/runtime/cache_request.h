@@ -25,8 +25,10 @@ struct CacheBindings {
   TensorView lengths;           // [sequences], before the step. The caller advances them.
   TensorView first_keys;        // [sequences], optional. Earlier keys are padding.
   TensorView alibi_slopes, sinks, tree_mask;  // Optional, and dense. The first two are float32.
-  TensorView out;                             // As q with v's dim, and dense.
-  TensorView lse;                             // As q without its dim, with any strides.
+  // Optional and dense, int32 [all the queries, K]: each one's keys in rising order, after its -1s.
+  TensorView key_indices;
+  TensorView out;  // As q with v's dim, and dense.
+  TensorView lse;  // As q without its dim, with any strides.
 };
 
 struct CacheArgument {
@@ -47,6 +49,7 @@ inline constexpr auto kCacheArguments =
                                   {"alibi_slopes", &CacheBindings::alibi_slopes},
                                   {"sinks", &CacheBindings::sinks},
                                   {"tree_mask", &CacheBindings::tree_mask},
+                                  {"key_indices", &CacheBindings::key_indices},
                                   {"out", &CacheBindings::out},
                                   {"lse", &CacheBindings::lse}});
 
@@ -76,7 +79,7 @@ struct HostReader {
     return *reinterpret_cast<const T*>(address);  // NOLINT(performance-no-int-to-ptr)
   }
 };
-// Checks such a step's lengths, boundaries, slopes and pages.
+// Checks such a step's lengths, boundaries, slopes, indices and pages.
 absl::Status CheckContents(const CacheStep& step);
 
 }  // namespace ringfold

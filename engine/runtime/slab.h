@@ -24,9 +24,9 @@ class Slab {
 
   virtual ~Slab() = default;
 
-  // Memory for a new page, which changes nothing yet. Find gives it only after Keep.
+  // Memory for a new page, which changes nothing yet. It lasts beyond its Memory only after Keep.
   virtual absl::StatusOr<Memory> New(Range page) = 0;
-  virtual void Keep(int64_t offset, Memory memory) = 0;
+  virtual void Keep(Range page) = 0;
   virtual absl::StatusOr<Memory> Find(Range page) = 0;
   // From a page that no queued work writes to, to a new one. It blocks.
   virtual absl::Status Copy(std::span<const std::byte> from, std::byte* to) = 0;

@@ -161,7 +161,7 @@ State ScheduleBuilder::Begin(const IndexSet& tokens, Range heads, BufferId mask)
   Reset reset{
       {AddBuffer(Content::kAccumulator, tokens, heads), AddBuffer(Content::kLse, tokens, heads)}};
   if (problem_.has_biases()) {
-    reset.state.biases = AddBuffer(Content::kBiases, tokens, buffer(mask).heads);
+    reset.state.biases = AddBuffer(Content::kBiases, tokens, problem_.BiasHeadsOf(heads));
     reset.mask = mask;
   }
   Add(reset);

@@ -425,9 +425,9 @@ absl::Status CheckOutputs(const Problem& problem, std::span<const Schedule> sche
   }
   for (size_t i = 0; i < covers.size(); ++i) {
     const WireTensor& output = problem.outputs[i];
-    // The gradient of a key that no query sees is zero, and no rank holds it.
+    // The gradient of a key in no query's band is zero, and no rank holds it.
     const IndexSet tokens = i >= kKeyGradientOutput
-                                ? VisibleKeys(problem, IndexSet({0, problem.query_count()}))
+                                ? KeysInBand(problem, IndexSet({0, problem.query_count()}))
                                 : output.tokens();
     RETURN_IF_ERROR(In(output.info.name, covers[i].CheckTiles(tokens, {0, output.heads})));
   }

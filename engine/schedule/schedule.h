@@ -20,7 +20,7 @@ enum class Content : uint8_t {
   kQueries,      // In a backward pass, with the rest of a QueryRow.
   kKeyValues,    // The key, then the value, so that they travel as one message.
   kMask,         // A row of the dense mask. Tokens and heads are the mask's own.
-  kBiases,       // A RowBias. Its heads are the mask's own.
+  kBiases,       // A RowBias, for the heads of Problem::BiasHeadsOf.
   kAccumulator,  // The output so far, in float32. It means nothing while its lse is -inf.
   kLse,          // One float32.
   kOutput,

@@ -108,7 +108,7 @@ Planner PassQueries(const Problem& problem, int world) {
 }
 
 Planner PassKeys(const Problem& problem, int world) {
-  std::vector<Shard> shards = ShardZigzag(problem, world);
+  std::vector<Shard> shards = ShardEvenly(problem, world);
   std::vector<IndexSet> pages = PagesByRank(problem, world);
   for (int rank = 0; rank < world; ++rank) shards[rank].keys = std::move(pages[rank]);
   return Allgather(problem, std::move(shards));

@@ -37,16 +37,34 @@ class Link {
   int64_t total_ = 0, of_peer_ = 0, most_of_a_peer_ = 0;
 };
 
+// The members of a team come one after another, and mostly have the same pairs.
+class PairMemo {
+ public:
+  double Of(const Problem& problem, const IndexSet& queries, const IndexSet& keys, Range heads) {
+    if (queries_ == nullptr || *queries_ != queries || *keys_ != keys ||
+        (problem.sparsity && problem.sparsity->differs_by_head()))
+      pairs_ = EstimatePairs(problem, queries, keys, heads);
+    queries_ = &queries;
+    keys_ = &keys;
+    return pairs_;
+  }
+
+ private:
+  const IndexSet *queries_ = nullptr, *keys_ = nullptr;
+  double pairs_ = 0;
+};
+
 // One rank's two lanes, played forward in time.
 class RankClock {
  public:
   RankClock(const Problem& problem, const Schedule& schedule, const Hardware& hardware,
-            const KernelChoice& choice, int rank, double weight, std::span<double> kernel_flops,
-            std::vector<Span>* timeline)
+            const KernelChoice& choice, PairMemo& memo, int rank, double weight,
+            std::span<double> kernel_flops, std::vector<Span>* timeline)
       : problem_(problem),
         schedule_(schedule),
         hardware_(hardware),
         choice_(choice),
+        memo_(memo),
         rank_(rank),
         weight_(weight),
         kernel_flops_(kernel_flops),
@@ -145,24 +163,39 @@ class RankClock {
     return Streaming(bytes);
   }
 
-  double Seconds(const Attend& attend) {
-    struct Work {
-      int64_t pairs = 0, queries = 0, keys = 0;
-      Range last_queries;
-    };
+  struct Work {
+    int64_t pairs = 0, queries = 0, keys = 0;
+    Range last_queries;
+  };
+
+  absl::InlinedVector<Work, 16> WorkByKernel(const Attend& attend, Range heads) {
     absl::InlinedVector<Work, 16> by_kernel(hardware_.kernels.size());
+    const IndexSet& queries = buffer(attend.queries).tokens;
     const Buffer& key_values = buffer(attend.key_values);
-    ForEachBlock(problem_, buffer(attend.queries).tokens, key_values.tokens,
-                 [&](const Block& block) {
-                   Work& work = by_kernel[choice_.For(block, key_values.resident)];
-                   work.pairs += block.pairs();
-                   work.keys += block.keys.size();
-                   // A kernel goes through a query's pages in one pass.
-                   if (std::exchange(work.last_queries, block.queries) != block.queries ||
-                       !key_values.resident)
-                     work.queries += block.band.QueriesSeeing(block.queries, block.keys).size();
-                 });
+    if (problem_.sparsity) {
+      // Each block of queries loads its own keys.
+      const int64_t pairs =
+          heads.empty() ? 0 : std::llround(memo_.Of(problem_, queries, key_values.tokens, heads));
+      by_kernel[choice_.first()] = {
+          pairs, std::min(pairs, queries.size()),
+          pairs / std::min(problem_.sparsity->block_queries(), queries.size())};
+      return by_kernel;
+    }
+    ForEachBlock(problem_, queries, key_values.tokens, [&](const Block& block) {
+      Work& work = by_kernel[choice_.For(block, key_values.resident)];
+      work.pairs += block.pairs();
+      work.keys += block.keys.size();
+      // A kernel goes through a query's pages in one pass.
+      if (std::exchange(work.last_queries, block.queries) != block.queries || !key_values.resident)
+        work.queries += block.band.QueriesSeeing(block.queries, block.keys).size();
+    });
+    return by_kernel;
+  }
+
+  double Seconds(const Attend& attend) {
+    const Buffer& key_values = buffer(attend.key_values);
     const Range heads = HeadsOf(problem_, schedule_, attend);
+    const auto by_kernel = WorkByKernel(attend, heads);
     double seconds = 0;
     for (size_t i = 0; i < by_kernel.size(); ++i) {
       const KernelTraits& kernel = hardware_.kernels[i];
@@ -186,6 +219,7 @@ class RankClock {
   const Schedule& schedule_;
   const Hardware& hardware_;
   const KernelChoice& choice_;
+  PairMemo& memo_;
   int rank_;
   double weight_;
   std::span<double> kernel_flops_;  // Of the whole group.
@@ -246,10 +280,11 @@ Estimate Predict(const Problem& problem, std::span<const Schedule> schedules,
   Estimate estimate;
   estimate.kernel_flops.resize(hardware.kernels.size());
   const KernelChoice choice(problem, hardware.kernels);
+  PairMemo memo;
   std::vector<RankClock> group;
   group.reserve(schedules.size());
   for (size_t i = 0; i < schedules.size(); ++i) {
-    group.emplace_back(problem, schedules[i], hardware, choice, census.RankOf(i),
+    group.emplace_back(problem, schedules[i], hardware, choice, memo, census.RankOf(i),
                        census.WeightOf(i), estimate.kernel_flops, timeline);
     estimate.workspace_bytes = std::max(estimate.workspace_bytes, schedules[i].workspace_bytes);
   }
@@ -271,7 +306,7 @@ Estimate Predict(const Problem& problem, std::span<const Schedule> schedules,
     estimate.run_seconds = std::max(estimate.run_seconds, group[i].end());
     world += census.WeightOf(i);
     sent += census.WeightOf(i) * Real(group[i].sent_bytes());
-    most_pairs = std::max(most_pairs, group[i].pairs());
+    most_pairs = std::max(most_pairs, estimate.rank_pairs.emplace_back(group[i].pairs()));
     const double bytes = Real(BookkeepingBytes(schedules[i]));
     all_schedules += census.WeightOf(i) * bytes;
     largest_schedule = std::max(largest_schedule, bytes);

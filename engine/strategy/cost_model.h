@@ -24,6 +24,7 @@ struct Estimate {
   int64_t workspace_bytes = 0;        // The largest rank's.
   int64_t bookkeeping_bytes = 0;      // For the problem and the schedule, on any rank.
   std::vector<double> round_seconds;  // The most that any rank is busy in each round.
+  std::vector<double> rank_pairs;     // By schedule, over all its heads.
   std::vector<double> kernel_flops;   // By the index in Hardware::kernels.
 
   double seconds() const { return run_seconds + client_seconds; }

@@ -128,9 +128,11 @@ class RankPlanner {
   }
 
   // In round h this team holds the block of the team h places behind it, and passes it on while
-  // attending to it. A block carries only the keys that the teams still ahead of it want.
+  // attending to it. A block carries only the keys that the teams still ahead of it want. Under a
+  // sparse mask those between may want none of them, so each block comes straight from its owner.
   void GoRound(BufferId queries, BufferId own, BufferId mask, State state) {
     const Range kv_heads = builder_.buffer(own).heads;
+    const bool relays = !problem_.sparsity;
     std::vector<BufferId> held(teams_, own);
     std::vector<IndexSet> passed_on(teams_);
     IndexSet wanted_ahead;
@@ -141,7 +143,7 @@ class RankPlanner {
       held[hop] = builder_.AddBuffer(Content::kKeyValues,
                                      Union(passed_on[hop], Intersect(block, ring_.wanted[team_])),
                                      kv_heads);
-      wanted_ahead = Union(wanted_ahead, ring_.wanted[Team(teams_ - hop)]);
+      if (relays) wanted_ahead = Union(wanted_ahead, ring_.wanted[Team(teams_ - hop)]);
     }
     builder_.MakeInterchangeable(std::span(held).subspan(1));
 
@@ -149,9 +151,13 @@ class RankPlanner {
       if (hop > 0) builder_.NextRound();
       if (hop + 1 < teams_) {
         Exchange exchange;
-        AddMessages(RankOf(Team(1), member_), held[hop], passed_on[hop], exchange.sends);
-        AddMessages(RankOf(Team(-1), member_), held[hop + 1], builder_.buffer(held[hop + 1]).tokens,
-                    exchange.receives);
+        const int reach = relays ? 1 : hop + 1;
+        if (!relays)
+          passed_on[hop] = Intersect(ring_.shards[team_].keys, ring_.wanted[Team(reach)]);
+        AddMessages(RankOf(Team(reach), member_), relays ? held[hop] : own, passed_on[hop],
+                    exchange.sends);
+        AddMessages(RankOf(Team(-reach), member_), held[hop + 1],
+                    builder_.buffer(held[hop + 1]).tokens, exchange.receives);
         builder_.Add(std::move(exchange));
       }
       builder_.Add(Attend{queries, held[hop], mask, state});

@@ -1,7 +1,9 @@
 #include "engine/strategy/sharding.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
+#include <deque>
 #include <functional>
 #include <span>
 #include <utility>
@@ -22,7 +24,8 @@ int64_t TokensOf(const Sequence& sequence) {
 }
 
 double WorkOf(const Problem& problem, const Sequence& sequence) {
-  return static_cast<double>(VisiblePairs(problem, sequence) + TokensOf(sequence));
+  return VisiblePairs(problem, sequence, sequence.queries) +
+         static_cast<double>(TokensOf(sequence));
 }
 
 // Shards in the making, whose tokens arrive in any order.
@@ -34,8 +37,8 @@ class Sharding {
     Draft& draft = shards_[shard];
     Add(draft.queries, queries);
     Add(draft.keys, keys);
-    const int64_t pairs = Band::Of(problem_.window, sequence).CountPairs(queries, sequence.keys);
-    draft.work += static_cast<double>(pairs + queries.size() + keys.size());
+    draft.work += VisiblePairs(problem_, sequence, queries) +
+                  static_cast<double>(queries.size() + keys.size());
   }
   void Give(int shard, const Sequence& sequence) {
     Give(shard, sequence, sequence.queries, sequence.keys);
@@ -118,7 +121,103 @@ Sorted SortByLength(const Problem& problem, int count) {
   return sorted;
 }
 
+// Queries that have about as much work each.
+struct Strip {
+  const Sequence* sequence = nullptr;
+  Range queries;
+  double work_each = 0;
+};
+
+struct Load {
+  double work = 0, queries = 0;
+
+  void Add(const Strip& strip, double count) {
+    work += count * strip.work_each;
+    queries += count;
+  }
+};
+
+std::vector<Strip> StripsOf(const Problem& problem, int count) {
+  constexpr int64_t kStripsEach = 256, kLeastQueries = 32;
+  const int64_t size = std::max(kLeastQueries, problem.query_count() / (kStripsEach * count));
+  std::vector<Strip> strips;
+  for (const Sequence& sequence : problem.sequences) {
+    for (Range rest = sequence.queries; !rest.empty(); rest.begin = strips.back().queries.end) {
+      Range queries = Intersect(rest, {0, rest.begin + size});
+      // Blocks may differ a thousandfold, so a strip has no part of two large ones.
+      if (problem.sparsity && problem.sparsity->block_queries() >= kLeastQueries)
+        queries = Intersect(queries, {0, problem.sparsity->EndOfBlock(sequence.row, rest.begin)});
+      const double pairs = VisiblePairs(problem, sequence, queries);
+      strips.push_back({&sequence, queries, 1 + pairs / static_cast<double>(queries.size())});
+    }
+  }
+  return strips;
+}
+
+// Whole stretches move, a few for each shard, so that neighbours still share their keys.
+std::deque<Strip> DensestFirst(std::span<const Strip> strips, Load all, int count) {
+  const double stretches_wanted = 4.0 * count;
+  std::vector<std::pair<Load, std::span<const Strip>>> stretches;
+  for (size_t first = 0, end = 0; first < strips.size(); first = end) {
+    Load load;
+    for (; end < strips.size() && load.work < all.work / stretches_wanted &&
+           load.queries < all.queries / stretches_wanted;
+         ++end)
+      load.Add(strips[end], static_cast<double>(strips[end].queries.size()));
+    stretches.emplace_back(load, strips.subspan(first, end - first));
+  }
+  std::ranges::stable_sort(stretches, std::greater(),
+                           [](const auto& x) { return x.first.work / x.first.queries; });
+  std::deque<Strip> sorted;
+  for (const auto& [load, own] : stretches) sorted.insert(sorted.end(), own.begin(), own.end());
+  return sorted;
+}
+
 }  // namespace
+
+std::vector<Shard> ShardByArea(const Problem& problem, int count) {
+  constexpr double kLeastTurns = 16;  // In which a shard is filled.
+  const std::vector<Strip> strips = StripsOf(problem, count);
+  Load left;
+  for (const Strip& strip : strips) left.Add(strip, static_cast<double>(strip.queries.size()));
+  std::deque<Strip> rest = DensestFirst(strips, left, count);
+  Sharding sharding(problem, count);
+  for (int shard = 0; shard < count; ++shard) {
+    const Load goal{left.work / (count - shard), left.queries / (count - shard)};
+    for (Load got; !rest.empty();) {
+      const bool wants_dense = got.work * goal.queries <= got.queries * goal.work;
+      Strip& strip = wants_dense ? rest.front() : rest.back();
+      const double fit =
+          shard + 1 == count ? INFINITY : std::round((goal.work - got.work) / strip.work_each);
+      if (fit < 1) break;
+      const double taken = std::min({fit, std::ceil(goal.work / kLeastTurns / strip.work_each),
+                                     static_cast<double>(strip.queries.size())});
+      Range queries = strip.queries;
+      if (wants_dense) {
+        strip.queries.begin = queries.end = queries.begin + static_cast<int64_t>(taken);
+      } else {
+        strip.queries.end = queries.begin = queries.end - static_cast<int64_t>(taken);
+      }
+      const Sequence& sequence = *strip.sequence;
+      const auto key_at = [&](int64_t query) {
+        return sequence.keys.Part(query - sequence.queries.begin, sequence.queries.size()).begin;
+      };
+      sharding.Give(shard, sequence, queries, {key_at(queries.begin), key_at(queries.end)});
+      got.Add(strip, taken);
+      left.Add(strip, -taken);
+      if (strip.queries.empty()) wants_dense ? rest.pop_front() : rest.pop_back();
+    }
+  }
+  return std::move(sharding).Shards();
+}
+
+std::vector<Shard> ShardEvenly(const Problem& problem, int count) {
+  // With only a few queries for each shard, the keys could not follow them evenly.
+  constexpr int64_t kLeastQueries = 8;
+  const bool by_area =
+      problem.sparsity && count > 1 && problem.query_count() >= kLeastQueries * count;
+  return (by_area ? ShardByArea : ShardZigzag)(problem, count);
+}
 
 std::vector<Shard> ShardContiguous(const Problem& problem, int count) {
   Range all;

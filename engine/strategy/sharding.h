@@ -23,6 +23,13 @@ std::vector<Shard> ShardContiguous(const Problem& problem, int count);
 // 2 * count - 1 - i, which evens out causal work. Short sequences stay whole and level the shards.
 std::vector<Shard> ShardZigzag(const Problem& problem, int count);
 
+// Gives each shard as many visible pairs, and about as many tokens, from the densest and the
+// thinnest stretches that are left. Keys go with the queries at the same place in their sequence.
+std::vector<Shard> ShardByArea(const Problem& problem, int count);
+
+// By area if the problem is sparse, and otherwise zigzag.
+std::vector<Shard> ShardEvenly(const Problem& problem, int count);
+
 // Keeps every sequence whole, with the work as even as that allows.
 std::vector<Shard> ShardWhole(const Problem& problem, int count);
 

@@ -24,7 +24,7 @@ Planner MakeForwardPlanner(const Problem& problem, Strategy strategy, int world,
       if (given.empty()) return RingOfTeams(problem, ShardContiguous(problem, world), 1);
       break;
     case Strategy::kAllgather:
-      return Allgather(problem, given.empty() ? ShardZigzag(problem, world) : std::move(members));
+      return Allgather(problem, given.empty() ? ShardEvenly(problem, world) : std::move(members));
     case Strategy::kPassQueries:
       return PassQueries(problem, world);
     case Strategy::kPassKeys:
@@ -43,7 +43,7 @@ Planner MakeForwardPlanner(const Problem& problem, Strategy strategy, int world,
     case Strategy::kZigzag:
       break;
   }
-  return given.empty() ? RingOfTeams(problem, ShardZigzag(problem, world / degree), degree)
+  return given.empty() ? RingOfTeams(problem, ShardEvenly(problem, world / degree), degree)
                        : RingOfMembers(problem, std::move(members), degree);
 }
 

@@ -17,6 +17,7 @@
 #include "absl/synchronization/mutex.h"
 #include "engine/base/dynamic_library.h"
 #include "engine/base/status.h"
+#include "engine/transport/listener_guard.h"
 
 namespace ringfold {
 namespace {
@@ -26,7 +27,7 @@ namespace {
   F(ucp_cleanup) F(ucp_config_modify) F(ucp_config_read) \
   F(ucp_config_release) F(ucp_ep_close_nbx) F(ucp_ep_create) \
   F(ucp_init_version) F(ucp_request_cancel) F(ucp_request_check_status) \
-  F(ucp_request_free) F(ucp_tag_recv_nbx) F(ucp_tag_send_nbx) \
+  F(ucp_request_free) F(ucp_tag_recv_nbx) F(ucp_tag_send_nbx) F(ucp_tag_send_sync_nbx) \
   F(ucp_worker_arm) F(ucp_worker_create) F(ucp_worker_destroy) \
   F(ucp_worker_get_efd) F(ucp_worker_progress) F(ucp_worker_query) \
   F(ucp_worker_release_address) F(ucs_status_string)
@@ -50,6 +51,24 @@ absl::Status Check(ucs_status_t status, std::string_view doing) {
   if (status == UCS_OK) return absl::OkStatus();
   return absl::UnavailableError(
       absl::StrCat("UCX failed ", doing, ": ", Ucx().ucs_status_string(status)));
+}
+
+// Each address follows its length, and a length of 0 ends the list.
+std::string Pack(const std::set<IpAddress>& addresses) {
+  std::string packed;
+  for (const IpAddress& address : addresses) packed += static_cast<char>(address.size()) + address;
+  return packed + '\0';
+}
+
+std::set<IpAddress> Unpack(std::string_view& packed) {
+  std::set<IpAddress> addresses;
+  while (!packed.empty()) {
+    const std::string_view address = packed.substr(1, static_cast<unsigned char>(packed[0]));
+    packed.remove_prefix(1 + address.size());
+    if (address.empty()) break;
+    addresses.emplace(address);
+  }
+  return addresses;
 }
 
 // UCX owes its peers replies even while no exchange is under way here, so one thread of our own
@@ -76,9 +95,10 @@ class UcxTransport final : public Transport {
     // Without this, asking for peer failures to be reported rules out shared memory.
     RETURN_IF_ERROR(
         Check(Ucx().ucp_config_modify(config, "MM_ERROR_HANDLING", "y"), "to take a setting"));
-    if (options.loopback_only && std::getenv("UCX_NET_DEVICES") == nullptr) {
+    if (!options.interface.empty() && std::getenv("UCX_NET_DEVICES") == nullptr) {
       RETURN_IF_ERROR(
-          Check(Ucx().ucp_config_modify(config, "NET_DEVICES", "lo"), "to take a setting"));
+          Check(Ucx().ucp_config_modify(config, "NET_DEVICES", options.interface.c_str()),
+                "to take a setting"));
     }
     const ucp_params_t params{.field_mask = UCP_PARAM_FIELD_FEATURES,
                               .features = UCP_FEATURE_TAG | UCP_FEATURE_WAKEUP};
@@ -93,8 +113,12 @@ class UcxTransport final : public Transport {
 
     ucp_worker_attr_t attributes{.field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS};
     RETURN_IF_ERROR(Check(Ucx().ucp_worker_query(worker_, &attributes), "to give its address"));
-    address_.assign(reinterpret_cast<const char*>(attributes.address), attributes.address_length);
+    const std::string own(reinterpret_cast<const char*>(attributes.address),
+                          attributes.address_length);
     Ucx().ucp_worker_release_address(worker_, attributes.address);
+    guard_.Take(own);
+    is_on_loopback_ = options.interface == "lo";
+    address_ = Pack(guard_.addresses()) + own;
 
     wake_fd_ = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     if (wake_fd_ < 0) return absl::ErrnoToStatus(errno, "cannot make an eventfd");
@@ -109,18 +133,29 @@ class UcxTransport final : public Transport {
       epoch_ = epoch;
       rank_ = rank;
       peers_.resize(addresses.size());
+      std::vector<std::string_view> workers(addresses.begin(), addresses.end());
+      for (std::string_view& worker : workers) members_.merge(Unpack(worker));
+      stage_ = Stage::kGreeting;
       for (int peer = 0; peer < std::ssize(addresses); ++peer) {
         if (peer == rank) continue;
         peers_[peer].transport = this;
         const ucp_ep_params_t params{
             .field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
                           UCP_EP_PARAM_FIELD_ERR_HANDLER,
-            .address = reinterpret_cast<const ucp_address_t*>(addresses[peer].data()),
+            .address = reinterpret_cast<const ucp_address_t*>(workers[peer].data()),
             .err_mode = UCP_ERR_HANDLING_MODE_PEER,
             .err_handler = {OnPeerFailure, &peers_[peer]}};
         RETURN_IF_ERROR(Check(Ucx().ucp_ep_create(worker_, &params, &peers_[peer].endpoint),
                               absl::StrCat("to reach rank ", peer)));
       }
+      // After the first round this rank has its connections, and after the second all have theirs.
+      absl::Status greeted = GreetAll();
+      if (greeted.ok()) greeted = GreetAll();
+      // A group on one host also runs on a kernel that cannot do this.
+      if (absl::Status sealed = guard_.Seal(); !sealed.ok() && !is_on_loopback_) return sealed;
+      RETURN_IF_ERROR(greeted);
+      RETURN_IF_ERROR(guard_.CheckSealed(members_));
+      stage_ = Stage::kSealed;
       return absl::OkStatus();
     });
   }
@@ -140,6 +175,8 @@ class UcxTransport final : public Transport {
   }
 
  private:
+  enum class Stage : uint8_t { kUnconnected, kGreeting, kSealed };
+
   struct Peer {
     UcxTransport* transport = nullptr;
     ucp_ep_h endpoint = nullptr;
@@ -163,7 +200,20 @@ class UcxTransport final : public Transport {
     return epoch_ << 48 | static_cast<uint64_t>(sender) << 32 | count;
   }
 
-  absl::Status Transfer(std::span<const Message> sends, std::span<const Message> receives) {
+  // A send that waits for its answer makes UCX finish wiring the pair up.
+  absl::Status GreetAll() {
+    std::vector<std::byte> bytes(peers_.size());
+    std::vector<Message> sends, receives;
+    for (int peer = 0; peer < std::ssize(peers_); ++peer) {
+      if (peer == rank_) continue;
+      sends.push_back({peer, {&bytes[rank_], 1}});
+      receives.push_back({peer, {&bytes[peer], 1}});
+    }
+    return Transfer(sends, receives, Ucx().ucp_tag_send_sync_nbx);
+  }
+
+  absl::Status Transfer(std::span<const Message> sends, std::span<const Message> receives,
+                        decltype(&ucp_tag_send_nbx) send = Ucx().ucp_tag_send_nbx) {
     std::vector<Operation> operations;
     operations.reserve(sends.size() + receives.size());  // UCX keeps pointers to them.
     ucp_request_param_t param{.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK |
@@ -188,8 +238,8 @@ class UcxTransport final : public Transport {
     for (const Message& message : sends) {
       Peer& peer = peers_[message.peer];
       Post(operations.emplace_back(this, &message), param, [&] {
-        return Ucx().ucp_tag_send_nbx(peer.endpoint, message.bytes.data(), message.bytes.size(),
-                                      Tag(rank_, peer.sent++), &param);
+        return send(peer.endpoint, message.bytes.data(), message.bytes.size(),
+                    Tag(rank_, peer.sent++), &param);
       });
     }
 
@@ -255,20 +305,28 @@ class UcxTransport final : public Transport {
     }
   }
 
+  // UCX reads its sockets only as it progresses. A stranger's is emptied first, and fails the
+  // group.
+  bool MayProgress() {
+    if (stage_ == Stage::kGreeting) failure_.Update(guard_.ExpelStrangers(members_));
+    return stage_ != Stage::kUnconnected;
+  }
+
   void ProgressUntil(absl::FunctionRef<bool()> condition) {
     while (!condition()) {
-      if (Ucx().ucp_worker_progress(worker_) > 0) {
+      if (MayProgress() && Ucx().ucp_worker_progress(worker_) > 0) {
         if (pending_ > 0) ++activity_;
         continue;
       }
       if (condition()) return;  // Progress can end an operation and yet report that it did nothing.
       // It cannot be armed while a peer's queue is full. Spinning then would take the processor
       // from the kernels, or from that very peer, so it naps.
-      const bool armed = Ucx().ucp_worker_arm(worker_) == UCS_OK;
+      const bool armed = stage_ != Stage::kUnconnected && Ucx().ucp_worker_arm(worker_) == UCS_OK;
       constexpr timespec kNap{.tv_nsec = 50'000};
       std::array<pollfd, 2> fds = {{{armed ? event_fd_ : -1, POLLIN, 0}, {wake_fd_, POLLIN, 0}}};
       eventfd_t count = 0;
-      if (ppoll(fds.data(), fds.size(), armed ? nullptr : &kNap, nullptr) > 0 &&
+      if (ppoll(fds.data(), fds.size(), armed || stage_ == Stage::kUnconnected ? nullptr : &kNap,
+                nullptr) > 0 &&
           fds[1].revents != 0)
         eventfd_read(wake_fd_, &count);
     }
@@ -298,6 +356,8 @@ class UcxTransport final : public Transport {
     CloseEndpoints();
   }
 
+  ListenerGuard guard_;
+  bool is_on_loopback_ = false;
   ucp_context_h context_ = nullptr;
   ucp_worker_h worker_ = nullptr;
   int event_fd_ = -1;  // UCX's.
@@ -305,6 +365,8 @@ class UcxTransport final : public Transport {
   std::string address_;
 
   // UCX's thread's.
+  Stage stage_ = Stage::kUnconnected;
+  std::set<IpAddress> members_;
   uint64_t epoch_ = 0;
   int rank_ = 0;
   std::vector<Peer> peers_;

@@ -4,6 +4,7 @@
 #define RINGFOLD_ENGINE_TRANSPORT_UCX_TRANSPORT_H_
 
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -12,11 +13,12 @@
 namespace ringfold {
 
 struct UcxOptions {
-  // Whether all peers are on this host, so that nothing need listen beyond loopback.
-  // UCX_NET_DEVICES overrides it.
-  bool loopback_only = true;
+  // The one to listen on, or empty for all devices. UCX_NET_DEVICES overrides it.
+  std::string interface = "lo";
 };
 
+// Its Connect waits for the other ranks. It fails if any other host connects meanwhile, and
+// afterwards nobody can.
 absl::StatusOr<std::unique_ptr<Transport>> CreateUcxTransport(const UcxOptions& options);
 
 // Puts the settings that suit Ringfold in the environment, where the user has not set them. Call it

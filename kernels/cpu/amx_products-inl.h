@@ -69,12 +69,11 @@ class AmxKernel : protected PanelKernel {
   // The block's keys or values, as [key][d] for the left.
   template <typename T>
   HWY_NOINLINE void LoadKeys(const Strided& from, int64_t size, AmxInput<T> to) {
-    const std::byte* first = from.At(block_keys_.begin);
-    const int64_t stride = from.token_stride;
+    const auto rows = BlockRows(from);
     const bool are_keys = &from == &tile_.key_rows;
     Cut<T>(to, block_keys_.size(), size, [&](int64_t j, int64_t d) HWY_ATTR {
       if (d == 0 && are_keys) PrefetchLaterKey(block_keys_.begin + j);
-      return ElementsAt<T>(first + j * stride, size, d);
+      return ElementsAt<T>(rows[j], size, d);
     });
   }
 
@@ -83,10 +82,10 @@ class AmxKernel : protected PanelKernel {
   template <typename T, typename OnNonFinite>
   HWY_NOINLINE void LoadTransposedKeys(const Strided& from, int64_t size, AmxInput<T> to,
                                        OnNonFinite on_non_finite) const {
-    const std::byte* first = from.At(block_keys_.begin);
-    const int64_t stride = from.token_stride, count = block_keys_.size();
+    const auto rows = BlockRows(from);
+    const int64_t count = block_keys_.size();
     to.FillAcross(size, count, [&](int64_t j, int64_t d) HWY_ATTR {
-      return OnlyFinite(ElementsAt<T>(j < count ? first + j * stride : nullptr, size, d),
+      return OnlyFinite(ElementsAt<T>(j < count ? rows[j] : nullptr, size, d),
                         [&] { on_non_finite(block_keys_.begin + j); });
     });
     to.ChangeSides(size, count);
@@ -133,6 +132,16 @@ class AmxKernel : protected PanelKernel {
   }
 
  private:
+  // `from` is the tile's keys, or its values.
+  const std::byte* RowAt(const Strided& from, int64_t key) const {
+    return &from == &tile_.key_rows ? KeyAt(key) : ValueAt(key);
+  }
+  std::array<const std::byte*, kMostBlockKeys> BlockRows(const Strided& from) const {
+    std::array<const std::byte*, kMostBlockKeys> rows{};
+    for (int64_t j = 0; j < block_keys_.size(); ++j) rows[j] = RowAt(from, block_keys_.begin + j);
+    return rows;
+  }
+
   template <typename T, typename Get>
   HWY_INLINE void Cut(AmxInput<T> to, int64_t width, int64_t depth, Get get) {
     auto is_infinite = hn::MaskFalse(kFloats);
@@ -150,7 +159,7 @@ class AmxKernel : protected PanelKernel {
   HWY_NOINLINE void MendScores(const Panel& panel, Range keys, Source source, float* scores) const {
     const auto rows = RowsOf(panel, source.rows);
     for (int64_t key = keys.begin; key < keys.end; ++key, scores += panel.width) {
-      const std::byte* vector = source.keys.At(key);
+      const std::byte* vector = RowAt(source.keys, key);
       for (int64_t lane = 0; lane < panel.rows.size(); ++lane) {
         if (!std::isnan(scores[lane]) || IsHidden(key)) continue;
         Vector sum = hn::Zero(kFloats);

@@ -1,5 +1,6 @@
 // A sequence with few queries is split along its keys, and each split takes all the heads. One with
-// many is split along its queries and KV heads. Neither cut depends on threads or portions.
+// many is split along its queries and KV heads. With key_indices, each query goes alone. No cut
+// depends on threads or portions.
 
 #include "kernels/cpu/cache.h"
 
@@ -13,6 +14,7 @@
 #include "kernels/cpu/float8.h"
 #include "kernels/cpu/forward.h"
 #include "kernels/cpu/merge.h"
+#include "kernels/cpu/pick_list.h"
 
 namespace ringfold::cpu {
 namespace {
@@ -119,6 +121,14 @@ class StepRunner {
     for (int64_t i = 0; i < step_.sequences; ++i) {
       const CachedSequence& s = sequences_[i];
       const Range all{0, s.queries.count}, slots{s.first_slot, s.end_slot};
+      if (step_.key_indices != 0) {
+        const int64_t heads = step_.queries.total < kSplitsWanted ? 1 : format_.heads;
+        for (int64_t query = 0; query < all.end; ++query) {
+          for (int64_t head = 0; head < format_.heads; head += heads)
+            tasks.push_back({i, {query, query + 1}, slots, {head, head + heads}});
+        }
+        continue;
+      }
       if (all.size() <= kMostNarrowQueries) {
         const int64_t keys = std::clamp(RoundUp(slots.size() / kSplitsWanted + 1, 32),
                                         kLeastSplitKeys, kMostSplitKeys);
@@ -211,8 +221,36 @@ class StepRunner {
                                   first.band.Covers({0, first.tokens}, {0, span}));
   }
 
+  void RunPicks(const Task& task, const StateRows& rows) const {
+    const CachedSequence& s = sequences_[task.sequence];
+    PickList picks(group_);
+    const auto flush = [&] {
+      const int64_t slot = SlotsBefore(picks.first_position());
+      for (int64_t head = task.kv_heads.begin; !picks.empty() && head < task.kv_heads.end; ++head)
+        AttendPicks(picks.Of(TileOf(task, rows, {slot, slot + 1}, head)));
+      picks.Clear();
+    };
+    const int64_t query = task.queries.begin, tree = step_.tree_mask != 0 ? s.length : 0;
+    const int32_t* indices =
+        Pointer<int32_t>(step_.key_indices) + (s.queries.first + query) * step_.index_width;
+    for (const int32_t position : std::span(indices, step_.index_width)) {
+      if (position < 0 || position < query + s.lowest || position > query + s.highest ||
+          !paging_.Holds(position))
+        continue;
+      const int32_t slot = paging_.SlotsBefore(position);
+      if (slot < task.slots.begin) continue;
+      if (!picks.HasRoomFor(position) || (position >= tree && picks.first_position() < tree))
+        flush();
+      const int64_t page = paging_.PageOf<HostReader>(task.sequence, slot);
+      picks.Add(position, {Stored(/*is_value=*/false, page, slot, 0).data,
+                           Stored(/*is_value=*/true, page, slot, 0).data});
+    }
+    flush();
+  }
+
   void Run(const Task& task, float* partial) const {
     const StateRows rows = RowsOf(task, partial);
+    if (step_.key_indices != 0) return RunPicks(task, rows);
     if (task.is_apart) std::fill_n(rows.lse, rows.count, kMinusInfinity);
     // Few rows read each page where it is. Many are worth gathering small pages for.
     const bool gathers = task.queries.size() * group_ > 8;

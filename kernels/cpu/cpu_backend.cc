@@ -19,6 +19,7 @@
 #include "kernels/cpu/gradients.h"
 #include "kernels/cpu/host_memory.h"
 #include "kernels/cpu/merge.h"
+#include "kernels/cpu/sparse_sweep.h"
 #include "kernels/cpu/survey.h"
 #include "kernels/cpu/sweep.h"
 
@@ -120,6 +121,12 @@ class CpuLauncher final : public Launcher {
   }
 
   void Run(const Attend& attend, Portion portion) {
+    if (problem_.sparsity) {
+      if (portion.first()) sparse_sweep_.emplace(at_, attend, *problem_.sparsity, team_);
+      if (sparse_sweep_) sparse_sweep_->Run(portion);
+      if (portion.last()) sparse_sweep_.reset();
+      return;
+    }
     if (portion.first()) sweep_.emplace(at_, attend);
     if (!sweep_) return;
     sweep_->Run(portion, team_);
@@ -262,7 +269,9 @@ class CpuLauncher final : public Launcher {
   Addresses at_;
   Team& team_;
   HostSlab& slab_;
-  std::optional<Sweep> sweep_;  // Of the Attend under way. Only the stream touches it.
+  // Of the Attend under way. Only the stream touches them.
+  std::optional<Sweep> sweep_;
+  std::optional<SparseSweep> sparse_sweep_;
 };
 
 class CpuBackend final : public Backend {

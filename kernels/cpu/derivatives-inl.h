@@ -83,7 +83,9 @@ class Derivatives : protected Kernel {
   // Adds the block's dk and dv, of which each key has a row in `from`, to the tile's.
   void StoreKeyGradients(const float* from, int64_t pitch, int64_t dv_offset) const {
     for (int64_t key = block_keys_.begin; key < block_keys_.end; ++key, from += pitch) {
-      float* to = tile_.gradients + key * tile_.gradient_stride;
+      float* to = tile_.gradients + (tile_.picks == nullptr
+                                         ? key * tile_.gradient_stride
+                                         : tile_.picks[key].gradient / SizeOf(DType::kFloat32));
       AddFloats(from, tile_.head_dim, to);
       AddFloats(from + dv_offset, tile_.value_dim, to + tile_.head_dim);
     }

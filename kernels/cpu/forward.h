@@ -17,6 +17,10 @@ void AttendHeads(std::span<const Tile> tiles, const std::byte* later_keys);
 // memory, which costs little beside the work of many rows.
 void AttendPieces(std::span<const Tile> pieces);
 
+// As AttendTile, for a tile with picks that are all in the band of some of its tokens. Those are
+// first gathered if they are in 8 bits, or if it has only a few rows.
+void AttendPicks(const Tile& tile);
+
 }  // namespace ringfold::cpu
 
 #endif  // RINGFOLD_KERNELS_CPU_FORWARD_H_

@@ -22,7 +22,7 @@ class HostSlab final : public Slab {
   ~HostSlab() override;
 
   absl::StatusOr<Memory> New(Range page) override { return Find(page); }
-  void Keep(int64_t, Memory) override {}
+  void Keep(Range) override {}
   absl::StatusOr<Memory> Find(Range page) override;
   absl::Status Copy(std::span<const std::byte> from, std::byte* to) override {
     return Write(from, to);

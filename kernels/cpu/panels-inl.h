@@ -47,14 +47,13 @@ inline constexpr int64_t kPrefetchingPanels = HWY_TARGET == HWY_AVX3_ZEN4 ? 2 : 
 // Where AVX2 is the best set, L2 seldom holds even one tile's rows. Zen 3 reads them from L3 at no
 // loss, and gains two hundredths from loading keys less often.
 inline constexpr int64_t kMostStackedTiles = HWY_TARGET == HWY_AVX2 ? 4 : 1;
-inline constexpr int64_t kLineFloats = 16, kLineBytes = 64;
+inline constexpr int64_t kLineFloats = 16, kLineBytes = 64, kTokensAhead = 4;
 
 inline int64_t Pitch(int64_t size) { return RoundUp(size, kLineFloats); }
 
 // A head's rows lie a token apart, which is too far for the processor to foresee. So a loop that
 // reads one asks for that of a later token.
 HWY_INLINE void PrefetchLaterRow(const void* row, int64_t bytes, int64_t token_bytes) {
-  constexpr int64_t kTokensAhead = 4;
   const std::byte* later = static_cast<const std::byte*>(row) + kTokensAhead * token_bytes;
   for (int64_t at = 0; at < bytes; at += kLineBytes) __builtin_prefetch(later + at);
 }
@@ -153,8 +152,14 @@ class PanelKernel {
     });
   }
 
-  const std::byte* KeyAt(int64_t key) const { return tile_.key_rows.At(key); }
-  const std::byte* ValueAt(int64_t key) const { return tile_.value_rows.At(key); }
+  HWY_INLINE const std::byte* KeyAt(int64_t key) const {
+    return tile_.picks == nullptr ? tile_.key_rows.At(key)
+                                  : tile_.key_rows.data + tile_.picks[key].key;
+  }
+  HWY_INLINE const std::byte* ValueAt(int64_t key) const {
+    return tile_.picks == nullptr ? tile_.value_rows.At(key)
+                                  : tile_.value_rows.data + tile_.picks[key].value;
+  }
 
   // Calls put(d, the elements from d on as floats), with zeros past the end.
   template <typename Put>
@@ -174,7 +179,8 @@ class PanelKernel {
       if (!BeginBlock(BlockAt(first))) continue;
       load();
       const Range next = BlockAt(first + room_.block_keys);
-      const Range seeing = tile_.band.QueriesSeeing({0, tile_.tokens}, block_keys_);
+      const Range seeing =
+          tile_.band.QueriesSeeing({0, tile_.tokens}, tile_.PositionsOf(block_keys_));
       const Range active{seeing.begin * tile_.heads / room_.panel_rows,
                          CeilDiv(seeing.end * tile_.heads, room_.panel_rows)};
       const Range late = Intersect(active, {active.end - kPrefetchingPanels, active.end});
@@ -184,7 +190,7 @@ class PanelKernel {
       for (int64_t p = active.begin; p < active.end; ++p) {
         ahead_ = {p < late.begin ? Range{} : next.Part(p - late.begin, late.size())};
         const Panel panel = PanelAt(p);
-        Range keys = tile_.band.KeysSeen(panel.tokens, block_keys_);
+        Range keys = tile_.KeysSeen(panel.tokens, block_keys_);
         if (keys.empty()) continue;
         keys.begin &= -room_.key_multiple;
         if (tile_.mask.data == nullptr || LoadAddends(panel, keys)) visit(panel, keys);
@@ -194,8 +200,9 @@ class PanelKernel {
   }
 
   HWY_INLINE void PrefetchLaterKey(int64_t key) const {
-    PrefetchLaterRow(KeyAt(key), key_bytes_, tile_.key_rows.token_stride);
-    PrefetchLaterRow(ValueAt(key), key_value_bytes_ - key_bytes_, tile_.value_rows.token_stride);
+    const int64_t later = std::min(key + kTokensAhead, tile_.keys - 1);
+    PrefetchLaterRow(KeyAt(later), key_bytes_, 0);
+    PrefetchLaterRow(ValueAt(later), key_value_bytes_ - key_bytes_, 0);
   }
 
   // Each product of `columns` calls this once.
@@ -240,19 +247,20 @@ class PanelKernel {
   }
 
   bool MayHide(const Panel& panel, Range keys) const {
-    return !tile_.band.Covers(panel.tokens, keys) || tile_.mask.data != nullptr ||
-           hidden_keys_.any();
+    return !tile_.band.Covers(panel.tokens, tile_.PositionsOf(keys)) ||
+           tile_.mask.data != nullptr || hidden_keys_.any() || tile_.has_patterns;
   }
 
   // All that comes after the softcap. Returns whether it may have hidden a key.
   bool ApplyMasks(const Panel& panel, Range keys) {
-    const bool on_edge = !tile_.band.Covers(panel.tokens, keys),
+    const bool on_edge = !tile_.band.Covers(panel.tokens, tile_.PositionsOf(keys)),
                has_mask = tile_.mask.data != nullptr;
     if (tile_.slopes != nullptr) ApplyAlibi(panel, keys);
     if (has_mask) ApplyAddends(panel, keys);
     if (on_edge) ApplyBand(panel, keys);
     if (hidden_keys_.any()) ApplyKeyMask(panel, keys);
-    return on_edge || has_mask || hidden_keys_.any();
+    const bool has_patterns = tile_.has_patterns && ApplyPatterns(panel, keys);
+    return on_edge || has_mask || hidden_keys_.any() || has_patterns;
   }
 
   // Calls weigh(), which turns the scores into weights, and then makes each hidden key's -0. That
@@ -278,7 +286,8 @@ class PanelKernel {
     const auto half = [&](Panel::Line line) HWY_ATTR {
       return hn::BitCast(words, hn::Load(kFloats, panel.line(line) + lane));
     };
-    const auto position = hn::Set(words, static_cast<uint32_t>(tile_.first_key + key));
+    const auto position =
+        hn::Set(words, static_cast<uint32_t>(tile_.first_key + tile_.PositionOf(key)));
     const auto draw =
         mix(hn::Add(mix(hn::Xor(position, half(Panel::kDrawLow))), half(Panel::kDrawHigh)));
     return hn::IfThenZeroElse(
@@ -312,15 +321,15 @@ class PanelKernel {
     block_keys_ = keys;
     hidden_keys_.reset();
     for (int64_t j = 0; tile_.key_mask != nullptr && j < keys.size(); ++j) {
-      const int64_t bit = tile_.first_key + keys.begin + j;
+      const int64_t bit = tile_.first_key + tile_.PositionOf(keys.begin + j);
       hidden_keys_[j] = (tile_.key_mask[bit / 8] >> (bit % 8) & 1) == 0;
     }
     return std::cmp_less(hidden_keys_.count(), keys.size());
   }
 
   // key - token, which is exact because tiles are small.
-  static HWY_INLINE Vector Distance(const Panel& panel, int64_t key, int64_t lane) {
-    return hn::Sub(hn::Set(kFloats, static_cast<float>(key)),
+  HWY_INLINE Vector Distance(const Panel& panel, int64_t key, int64_t lane) const {
+    return hn::Sub(hn::Set(kFloats, static_cast<float>(tile_.PositionOf(key))),
                    hn::Load(kFloats, panel.line(Panel::kToken) + lane));
   }
 
@@ -343,9 +352,14 @@ class PanelKernel {
                    early = hn::Set(kFloats, row.early());
       float* to = staging_ + lane * room_.block_keys;
       const int64_t count = mask.key_stride != 0 ? keys.size() : 1;
+      const std::byte* elements = mask.data + token * mask.token_stride + head * mask.head_stride;
+      const bool are_apart = tile_.PositionsOf(keys).size() > keys.size();
+      alignas(double) std::byte picked[kMostBlockKeys * sizeof(double)];
+      for (int64_t j = 0, size = SizeOf(mask.dtype); are_apart && j < count; ++j)
+        std::memcpy(picked + j * size,
+                    elements + tile_.PositionOf(keys.begin + j) * mask.key_stride, size);
       ReadBiases(mask.dtype,
-                 mask.data + token * mask.token_stride + head * mask.head_stride +
-                     keys.begin * mask.key_stride,
+                 are_apart ? picked : elements + tile_.PositionOf(keys.begin) * mask.key_stride,
                  count, [&](int64_t j, Vector bias) HWY_ATTR {
                    const auto stays =
                        hn::AndNot(hn::Le(bias, floor), hn::FirstN(kFloats, count - j));
@@ -379,6 +393,21 @@ class PanelKernel {
       return hn::IfThenElse(hn::And(hn::Ge(distance, lowest), hn::Le(distance, highest)), s,
                             hn::Set(kFloats, kMinusInfinity));
     });
+  }
+
+  // Returns whether any of the keys has one.
+  bool ApplyPatterns(const Panel& panel, Range keys) {
+    bool has_any = false;
+    for (int64_t key = keys.begin; key < keys.end; ++key) {
+      const uint8_t* pattern = tile_.picks[key].pattern;
+      if (pattern == nullptr) continue;
+      has_any = true;
+      float* scores = scores_ + (key - keys.begin) * panel.width;
+      ForEachRow(panel, [&](int64_t lane, int64_t token, int64_t) {
+        scores[lane] = pattern[token] != 0 ? scores[lane] : kMinusInfinity;
+      });
+    }
+    return has_any;
   }
 
   void ApplyKeyMask(const Panel& panel, Range keys) {

@@ -26,8 +26,23 @@ struct Rows {
   std::byte* biases;
   int64_t element_stride, bias_stride;  // From one query to the next.
 
+  // If there is one, the group is one query.
+  const Sparsity* sparsity;
+  int64_t row, head, query;
+
   RowBias Scan(int64_t begin, int64_t end) const {
+    if (sparsity == nullptr) return ScanRun(begin, end, nullptr);
+    RowBias all;
+    sparsity->ForEachRun(row, head, query, Range{begin, std::max(begin, end)}.Shifted(first_key),
+                         [&](Range run, const uint8_t* pattern) HWY_ATTR {
+                           all.Join(ScanRun(run.begin - first_key, run.end - first_key, pattern));
+                         });
+    return all;
+  }
+
+  RowBias ScanRun(int64_t begin, int64_t end, const uint8_t* pattern) const {
     constexpr int64_t kChunk = 1024;
+    const int64_t first = begin;
     RowBias all;
     for (; begin < end; begin += kChunk) {
       const int64_t count = std::min(kChunk, end - begin), padded = RoundUp(count, kLanes);
@@ -41,6 +56,10 @@ struct Rows {
       std::fill(chunk + count, chunk + padded, kMinusInfinity);
       for (int64_t j = 0, bit = first_key + begin; j < count && !key_mask.empty(); ++j, ++bit) {
         if ((key_mask[bit / 8] >> (bit % 8) & 1) == 0) chunk[j] = kMinusInfinity;
+      }
+      for (int64_t j = 0; j < count && pattern != nullptr && sparsity->blocks; ++j) {
+        if (pattern[(begin - first + j) * sparsity->blocks->block_queries] == 0)
+          chunk[j] = kMinusInfinity;
       }
       Vector top = hn::Set(kFloats, kMinusInfinity);
       for (int64_t j = 0; j < padded; j += kLanes) top = hn::Max(top, hn::Load(kFloats, chunk + j));
@@ -73,7 +92,9 @@ void SurveyBiases(const Addresses& at, const Reset& reset, const IndexSet& queri
   const DenseMask& mask = *problem.dense_mask;
   const Buffer& biases = at.buffer(reset.state.biases);
   ForEachBlock(problem, queries, [&](const Block& block) {
-    const int64_t most = mask.is_full() ? 1 : block.band.highest - block.band.lowest + 1,
+    const int64_t most = mask.is_full() || problem.sparsity
+                             ? 1
+                             : block.band.highest - block.band.lowest + 1,
                   key = block.keys.begin;
     for (int64_t query = block.queries.begin; query < block.queries.end; query += most) {
       const BiasGroup group{std::min(most, block.queries.end - query), block.keys.size(),
@@ -81,9 +102,11 @@ void SurveyBiases(const Addresses& at, const Reset& reset, const IndexSet& queri
       for (int64_t head = biases.heads.begin; head < biases.heads.end; ++head) {
         group.Survey(Rows{
             mask, problem.key_mask, key,
-            at.Row(reset.mask, mask.TokenOf(query), head) + mask.ColumnOf(key) * SizeOf(mask.dtype),
+            at.Row(reset.mask, mask.TokenOf(query), mask.HeadsOf({head, head + 1}).begin) +
+                mask.ColumnOf(key) * SizeOf(mask.dtype),
             at.Row(reset.state.biases, query, head),
-            mask.queries > 1 ? at.StridesOf(reset.mask).token_stride : 0, biases.token_bytes()});
+            mask.queries > 1 ? at.StridesOf(reset.mask).token_stride : 0, biases.token_bytes(),
+            problem.sparsity ? &*problem.sparsity : nullptr, block.sequence->row, head, query});
       }
     }
   });

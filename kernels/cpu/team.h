@@ -20,13 +20,16 @@ class Team {
   int64_t size() const { return static_cast<int64_t>(pool_.NumWorkers()); }
   int64_t tasks_done() const { return tasks_done_; }
 
+  // For a task that may take long.
+  void NoteProgress() { tasks_done_.fetch_add(1, std::memory_order_relaxed); }
+
   // Spreads the indices over the threads, in order, one at a time.
   void ForEach(Range indices, absl::FunctionRef<void(int64_t)> visit) {
     std::atomic<int64_t> next = indices.begin;
     pool_.Run(0, std::min(size(), indices.size()), [&](uint64_t, size_t) {
       for (int64_t index = next++; index < indices.end; index = next++) {
         visit(index);
-        tasks_done_.fetch_add(1, std::memory_order_relaxed);
+        NoteProgress();
       }
     });
   }

@@ -153,7 +153,7 @@ void Tiling::RunSplit(const Block& split, float* partial, const std::byte* later
   std::vector<Tile> tiles;
   tiles.reserve(kv_heads_.size());
   for (int64_t kv_head = kv_heads_.begin; kv_head < kv_heads_.end; ++kv_head) {
-    Tile& tile = tiles.emplace_back(TileOf(split, kv_head));
+    Tile& tile = tiles.emplace_back(TileOf(at_, attend_, split, heads_, kv_head));
     if (partial == nullptr) continue;
     tile.lse = partial + tile.first_head - heads_.begin;
     tile.out = partial + rows + (tile.first_head - heads_.begin) * problem_.value_dim;
@@ -193,7 +193,7 @@ void Tiling::RunTiles(Range tasks, Team& team) const {
       const auto [patches, kv_head] = batches[i];
       Block all = patches_[patches.end - 1];
       all.queries.begin = patches_[patches.begin].queries.begin;
-      const Tile tile = TileOf(all, kv_head);
+      const Tile tile = TileOf(at_, attend_, all, heads_, kv_head);
       problem_.is_backward() ? BackwardTile(tile) : AttendPieces({&tile, 1});
     });
   }
@@ -207,61 +207,64 @@ Tiling::Batch Tiling::FirstBatchOf(Range tasks) const {
   return {Intersect(stack, {first, first + tasks.size()}), kv_heads_.begin + index / stack.size()};
 }
 
-Tile Tiling::TileOf(const Block& patch, int64_t kv_head) const {
-  const Range heads = Intersect(heads_, problem_.QueryHeadsOf({kv_head, kv_head + 1}));
+Tile TileOf(const Addresses& at, const Attend& attend, const Block& patch, Range heads,
+            int64_t kv_head) {
+  const Problem& problem = at.problem();
+  heads = Intersect(heads, problem.QueryHeadsOf({kv_head, kv_head + 1}));
   const int64_t query = patch.queries.begin, key = patch.keys.begin;
-  Tile tile{.dtype = problem_.dtype,
-            .head_dim = problem_.head_dim,
-            .value_dim = problem_.value_dim,
+  Tile tile{.dtype = problem.dtype,
+            .head_dim = problem.head_dim,
+            .value_dim = problem.value_dim,
             .tokens = patch.queries.size(),
             .heads = heads.size(),
             .keys = patch.keys.size(),
-            .queries = at_.At(attend_.queries, query, heads.begin),
-            .key_rows = at_.At(attend_.key_values, key, kv_head),
-            .value_rows = at_.At(attend_.key_values, key, kv_head, problem_.value_column()),
-            .key_scales = at_.ScalesAt(attend_.key_values, key, kv_head),
-            .value_scales = at_.ScalesAt(attend_.key_values, key, kv_head, problem_.value_column()),
-            .out = reinterpret_cast<float*>(at_.Row(attend_.state.out, query, heads.begin)),
-            .lse = reinterpret_cast<float*>(at_.Row(attend_.state.lse, query, heads.begin)),
-            .state_heads = at_.buffer(attend_.state.out).heads.size(),
-            .lse_unit = problem_.lse_base2 ? std::numbers::ln2_v<float> : 1,
-            .scale = problem_.scale,
-            .softcap = problem_.softcap,
+            .queries = at.At(attend.queries, query, heads.begin),
+            .key_rows = at.At(attend.key_values, key, kv_head),
+            .value_rows = at.At(attend.key_values, key, kv_head, problem.value_column()),
+            .key_scales = at.ScalesAt(attend.key_values, key, kv_head),
+            .value_scales = at.ScalesAt(attend.key_values, key, kv_head, problem.value_column()),
+            .out = reinterpret_cast<float*>(at.Row(attend.state.out, query, heads.begin)),
+            .lse = reinterpret_cast<float*>(at.Row(attend.state.lse, query, heads.begin)),
+            .state_heads = at.buffer(attend.state.out).heads.size(),
+            .lse_unit = problem.lse_base2 ? std::numbers::ln2_v<float> : 1,
+            .scale = problem.scale,
+            .softcap = problem.softcap,
             .shift = patch.sequence->shift + query - key,
-            .key_mask = problem_.key_mask.empty() ? nullptr : problem_.key_mask.data(),
-            .dropout = problem_.dropout,
+            .key_mask = problem.key_mask.empty() ? nullptr : problem.key_mask.data(),
+            .dropout = problem.dropout,
             .sequence = patch.sequence->row,
             .first_head = heads.begin,
             .first_query = query,
             .first_key = key};
-  tile.band = Band::Of(problem_.window, {.shift = tile.shift});
-  if (attend_.gradients != kNoBuffer) {
-    const QueryRow row = problem_.query_row();
-    tile.douts = at_.At(attend_.queries, query, heads.begin, row.dout);
-    tile.lses = at_.At(attend_.queries, query, heads.begin, row.lse);
-    tile.gradients = reinterpret_cast<float*>(at_.Row(attend_.gradients, key, kv_head));
-    tile.gradient_stride = at_.buffer(attend_.gradients).token_bytes() / SizeOf(DType::kFloat32);
+  tile.band = Band::Of(problem.window, {.shift = tile.shift});
+  if (attend.gradients != kNoBuffer) {
+    const QueryRow row = problem.query_row();
+    tile.douts = at.At(attend.queries, query, heads.begin, row.dout);
+    tile.lses = at.At(attend.queries, query, heads.begin, row.lse);
+    tile.gradients = reinterpret_cast<float*>(at.Row(attend.gradients, key, kv_head));
+    tile.gradient_stride = at.buffer(attend.gradients).token_bytes() / SizeOf(DType::kFloat32);
   }
-  if (const float* slopes = problem_.SlopesOf(*patch.sequence)) tile.slopes = slopes + heads.begin;
-  if (!problem_.tree_mask.empty() && key >= problem_.FirstAppended(*patch.sequence)) {
-    const int64_t column = key - problem_.FirstAppended(*patch.sequence);
+  if (const float* slopes = problem.SlopesOf(*patch.sequence)) tile.slopes = slopes + heads.begin;
+  if (!problem.tree_mask.empty() && key >= problem.FirstAppended(*patch.sequence)) {
+    const int64_t column = key - problem.FirstAppended(*patch.sequence);
     tile.mask = {.data = reinterpret_cast<const std::byte*>(
-                     &problem_.tree_mask[query * problem_.tree_width + column]),
-                 .token_stride = problem_.tree_width,
+                     &problem.tree_mask[query * problem.tree_width + column]),
+                 .token_stride = problem.tree_width,
                  .key_stride = 1};
   }
-  if (const auto& mask = problem_.dense_mask) {
+  if (const auto& mask = problem.dense_mask) {
     const int64_t size = SizeOf(mask->dtype);
-    const Strided held = at_.StridesOf(attend_.mask);
+    const Strided held = at.StridesOf(attend.mask);
     tile.mask = {.dtype = mask->dtype,
-                 .data = at_.Row(attend_.mask, mask->TokenOf(query), mask->HeadsOf(heads).begin) +
+                 .data = at.Row(attend.mask, mask->TokenOf(query), mask->HeadsOf(heads).begin) +
                          mask->ColumnOf(key) * size,
                  .token_stride = mask->queries > 1 ? held.token_stride : 0,
                  .head_stride = mask->heads > 1 ? held.head_stride : 0,
                  .key_stride = mask->keys > 1 ? size : 0};
-    if (const BufferId id = attend_.state.biases; id != kNoBuffer) {
-      tile.mask.biases = reinterpret_cast<RowBias*>(at_.Row(id, query, mask->HeadsOf(heads).begin));
-      tile.mask.bias_heads = at_.buffer(id).heads.size();
+    if (const BufferId id = attend.state.biases; id != kNoBuffer) {
+      tile.mask.biases =
+          reinterpret_cast<RowBias*>(at.Row(id, query, problem.BiasHeadsOf(heads).begin));
+      tile.mask.bias_heads = at.buffer(id).heads.size();
     }
   }
   return tile;

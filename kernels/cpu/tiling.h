@@ -26,6 +26,10 @@ inline int64_t WorkOf(const Block& block, int64_t group) {
   return block.pairs() + 16 * block.queries.size() + 8 * block.keys.size() / group;
 }
 
+// For those of `heads` that read a KV head.
+Tile TileOf(const Addresses& at, const Attend& attend, const Block& patch, Range heads,
+            int64_t kv_head);
+
 // The cut depends on neither threads nor portions, so neither changes a bit of the result.
 //
 // A patch of many queries is one task for each KV head, and tasks that share rows take turns. With
@@ -60,7 +64,6 @@ class Tiling {
   void RunTiles(Range tasks, Team& team) const;
   // The first of the tasks, and as many more of its stack and head as there are.
   Batch FirstBatchOf(Range tasks) const;
-  Tile TileOf(const Block& patch, int64_t kv_head) const;
 
   const Addresses& at_;
   const Problem& problem_;

@@ -16,6 +16,10 @@ constexpr int64_t kMostBlocks = int64_t{1} << 30;
 
 }  // namespace
 
+int64_t PairsForPicks(const Problem& problem) {
+  return problem.sparsity->width * CeilDiv(kPairsPerToken, problem.group());
+}
+
 AttendBuilder::AttendBuilder(const AttendTask& task, const KernelTraits& family)
     : task_(task),
       problem_(task.problem),
@@ -25,8 +29,11 @@ AttendBuilder::AttendBuilder(const AttendTask& task, const KernelTraits& family)
       pair_seconds_(task.PairSeconds(family)) {}
 
 int AttendBuilder::KernelFor(Role role) const {
-  return AttentionKernelFor(role, static_cast<Element>(problem_.dtype),
-                            std::max(problem_.head_dim, problem_.value_dim), uses_tensor_cores_);
+  if (problem_.has_indices() && role >= Role::kQueryGradients)
+    return role == Role::kKeyGradients ? kPickedKeyGradientKernel : kPickedQueryGradientKernel;
+  return AttentionKernelFor(
+      role, static_cast<Element>(problem_.dtype), std::max(problem_.head_dim, problem_.value_dim),
+      task_.keys_are_paged && problem_.kv_format().is_float8, uses_tensor_cores_);
 }
 
 AttendBuilder::Grid AttendBuilder::GridOf(Role role, bool folds) const {
@@ -35,7 +42,8 @@ AttendBuilder::Grid AttendBuilder::GridOf(Role role, bool folds) const {
   if (role == Role::kKeyGradients) return {1, info.tile_rows, kv_heads * info.parts};
   const int64_t group = std::min(problem_.group(), heads);
   const int64_t fold = folds ? std::min<int64_t>(group, info.tile_rows) : 1;
-  return {fold, info.tile_rows / fold, fold > 1 ? kv_heads * CeilDiv(group, fold) : heads};
+  return {fold, CostsOnlyItsPicks(problem_) ? 1 : info.tile_rows / fold,
+          fold > 1 ? kv_heads * CeilDiv(group, fold) : heads};
 }
 
 int64_t AttendBuilder::FoldedBlocks(Role role, int64_t queries) const {
@@ -46,6 +54,19 @@ int64_t AttendBuilder::FoldedBlocks(Role role, int64_t queries) const {
 int64_t AttendBuilder::side() const {
   const auto exact = static_cast<uint64_t>(std::sqrt(kBatchSeconds / pair_seconds_));
   return std::clamp(static_cast<int64_t>(std::bit_floor(exact)), int64_t{1}, kLongestSide);
+}
+
+int64_t AttendBuilder::CostOf(const Block& block) const {
+  const Range queries = block.queries, keys = block.keys;
+  if (CostsOnlyItsPicks(problem_))
+    return queries.size() * (kPairsPerToken + std::min(PairsForPicks(problem_), keys.size()));
+  int64_t pairs = block.pairs();
+  if (problem_.sparsity && !problem_.has_indices()) {
+    pairs = static_cast<int64_t>(std::ceil(CountSparsePairs(
+        problem_, *problem_.sparsity, *block.sequence, queries, {&keys, 1}, task_.heads)));
+    if (pairs == 0) return 0;
+  }
+  return pairs + kPairsPerToken * (queries.size() + keys.size());
 }
 
 Patch& AttendBuilder::Add(const Block& block, const Operands<Address>& at) {
@@ -65,12 +86,17 @@ Patch& AttendBuilder::Add(const Block& block, const Operands<Address>& at) {
                                   .highest = local(block.band.highest)});
   if (task_.tree_mask != 0)
     patch.first_appended = Small(problem_.FirstAppended(*block.sequence) - keys.begin);
+  if (const auto& sparsity = problem_.sparsity) {
+    patch.query_in_sequence = Small(queries.begin - sparsity->origins[block.sequence->row].query);
+    patch.key_in_sequence = Small(keys.begin - sparsity->origins[block.sequence->row].key);
+  }
   if (task_.slopes != 0)
     patch.slope_offset =
         problem_.SlopesOf(*block.sequence) - problem_.alibi_slopes.data() + task_.heads.begin;
-  seconds_ += pair_seconds_ *
-              static_cast<double>(block.pairs() + kPairsPerToken * (queries.size() + keys.size()));
-  blocks_ += (queries.size() + CeilDiv(keys.size(), GeneralShape::kRows)) * 2 * task_.heads.size();
+  seconds_ += pair_seconds_ * static_cast<double>(CostOf(block));
+  const int64_t key_tiles =
+      CeilDiv(keys.size(), problem_.has_indices() ? kWarps : GeneralShape::kRows);
+  blocks_ += (queries.size() + (problem_.is_backward() ? key_tiles : 0)) * 2 * task_.heads.size();
   return patch;
 }
 
@@ -106,6 +132,7 @@ KernelLaunch AttendBuilder::LaunchOf(Role role, bool folds) {
                       .strides = task_.strides,
                       .lse_unit = problem_.lse_base2 ? std::numbers::ln2_v<float> : 1,
                       .format = task_.keys_are_paged ? problem_.kv_format() : KvFormat(),
+                      .sparse = task_.sparse,
                       .scale = problem_.scale,
                       .has_extras = has_extras_,
                       .softcap = problem_.softcap,

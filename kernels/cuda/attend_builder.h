@@ -11,6 +11,13 @@
 namespace ringfold::cuda {
 
 // Gathers patches until its user launches them.
+// Whether a query's work is bounded by its list of keys, however many there are to pick from.
+inline bool CostsOnlyItsPicks(const Problem& problem) {
+  return problem.has_indices() && !problem.is_backward();
+}
+// What a query's list costs at most, in pairs of a dense block. Only its heads share the loads.
+int64_t PairsForPicks(const Problem& problem);
+
 class AttendBuilder {
  public:
   // It uses tensor cores unless the family's rate is that of float32.
@@ -20,8 +27,15 @@ class AttendBuilder {
   bool has_extras() const { return has_extras_; }
   // The most queries, and the most keys, that a chain may have. It is a power of two.
   int64_t side() const;
+  // What a block costs, in pairs of a dense one. It is 0 only if all of it is hidden.
+  int64_t CostOf(const Block& block) const;
   // The blocks of threads that a launch with folded heads has for so many queries.
   int64_t FoldedBlocks(Role role, int64_t queries) const;
+
+  // As many as the GPU works on at once.
+  int64_t BusyBlocks() const {
+    return kKernels[KernelFor(Role::kDecode)].resident_blocks() * task_.resources.multiprocessors;
+  }
 
   // The block must lie within a page, if its keys are paged.
   Patch& Add(const Block& block) {

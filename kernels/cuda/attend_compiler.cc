@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "engine/problem/patches.h"
+#include "kernels/cuda/attend_builder.h"
 
 namespace ringfold::cuda {
 namespace {
@@ -61,7 +62,8 @@ Operands<Address> RowsOf(const CompileContext& c, const Attend& attend, BufferId
     const int64_t mask_head = mask->HeadsOf({head, head + 1}).begin;
     at.mask = c.Row(attend.mask, mask->TokenOf(query), mask_head) +
               mask->ColumnOf(key) * SizeOf(mask->dtype);
-    if (problem.has_biases()) at.biases = c.Row(attend.state.biases, query, mask_head);
+    if (problem.has_biases())
+      at.biases = c.Row(attend.state.biases, query, problem.BiasHeadsOf({head, head + 1}).begin);
   }
   if (problem.is_backward()) {
     const QueryRow row = problem.query_row();
@@ -95,9 +97,15 @@ Stretches CutIntoStretches(const CompileContext& c, const Attend& attend) {
   std::vector<Range> cut;
   int64_t room = 0;  // In the last stretch.
   for (const Block& block : blocks) {
-    if (block.pairs() > side * side) {
+    int64_t pairs = block.pairs(), height = side, width = side;
+    if (CostsOnlyItsPicks(c.problem)) {
+      pairs = std::min(pairs, block.queries.size() * PairsForPicks(c.problem));
+      height = CeilDiv(side * side, PairsForPicks(c.problem));
+      width = block.keys.size();
+    }
+    if (pairs > side * side) {
       cut.push_back(block.queries);
-      for (const Block& square : CutIntoPatches(c.problem, {&block, 1}, side, side))
+      for (const Block& square : CutIntoPatches(c.problem, {&block, 1}, height, width))
         stretches.blocks.push_back({square.Part(square.queries, square.keys)});
       room = 0;
       continue;
@@ -107,7 +115,7 @@ Stretches CutIntoStretches(const CompileContext& c, const Attend& attend) {
       room = side * side;
     }
     stretches.blocks.back().push_back(block);
-    room -= block.pairs();
+    room -= pairs;
   }
   if (ResultOf(c) != kNoBuffer)
     stretches.finishable = Subtract(QueriesWithOneBlock(blocks), IndexSet::Of(std::move(cut)));
@@ -127,6 +135,7 @@ AttendPlan CompileStretch(const CompileContext& c, const Attend& attend, const S
       .key_mask = c.key_mask,
       .slopes = c.slopes,
       .tree_mask = c.tree_mask,
+      .sparse = c.sparse,
       .finishable = stretches.finishable,
       .resources = c.resources,
       .table = table};

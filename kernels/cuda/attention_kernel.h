@@ -22,6 +22,7 @@ struct Resources {
   int64_t scratch_bytes = int64_t{32} << 20;
   // An Attend that is predicted to take longer than this is compiled a stretch at a time.
   double stretch_seconds = 4;
+  int64_t to_writable_page = 0;  // As in PageSpace.
 };
 
 // How long a family of kernels takes over a pair of some heads, as Batch::seconds counts.
@@ -41,6 +42,7 @@ struct AttendTask {
   bool keys_are_paged = false;
   Address key_mask = 0;  // In the table, or 0.
   Address slopes = 0, tree_mask = 0;
+  SparseParams sparse;
   // The queries whose `result` a kernel may write, because they have only one block.
   IndexSet finishable;
 
@@ -56,9 +58,7 @@ struct AttendTask {
 // Long enough to fill the GPU, and a small part of a slice.
 inline constexpr double kBatchSeconds = 0.04;
 
-// The keys of few queries are split into enough blocks to fill a GPU twice over.
-inline constexpr int64_t kBlocksPerMultiprocessor = 8;
-// More of the scratch memory would only be more to merge.
+// For the splits of few queries' keys. More would only be more to merge.
 inline constexpr int64_t kMostSplitBytes = int64_t{128} << 20;
 
 struct AttendPlan {

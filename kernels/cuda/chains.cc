@@ -1,6 +1,7 @@
 #include "kernels/cuda/chains.h"
 
 #include <algorithm>
+#include <limits>
 #include <utility>
 #include <vector>
 
@@ -9,6 +10,7 @@ namespace {
 
 constexpr int64_t kMostDecodeQueries = 16;
 constexpr int64_t kMostSplitKeys = 8192;
+constexpr int64_t kMostPickers = 32768;  // Each has its own blocks of threads.
 
 // Blocks with the same queries.
 using Chain = std::vector<Block>;
@@ -21,6 +23,13 @@ std::vector<Chain> WholeChains(std::span<const Block> blocks) {
     chains.back().push_back(block);
   }
   return chains;
+}
+
+// More rows than the decode kernel has go to the one with taller tiles, folded all the same.
+Role FoldedRole(const AttendTask& task, int64_t queries) {
+  const int64_t group = std::min(task.problem.group(), task.heads.size());
+  return (task.problem.has_indices() ? 1 : queries) * group <= kDecodeRows ? Role::kDecode
+                                                                           : Role::kExtras;
 }
 
 int64_t KeysOf(const Chain& chain) {
@@ -127,10 +136,8 @@ class Decoder {
 
 std::vector<Block> AddDecodeSteps(AttendBuilder& builder, std::span<const Block> blocks) {
   const AttendTask& task = builder.task();
-  const int64_t group = std::min(task.problem.group(), task.heads.size());
-  // More rows than the decode kernel has go to the one with taller tiles, folded all the same.
   const auto role_of = [&](const Chain& chain) {
-    return chain[0].queries.size() * group <= kDecodeRows ? Role::kDecode : Role::kExtras;
+    return FoldedRole(task, chain[0].queries.size());
   };
   const auto width_of = [&](const Chain& chain) {
     return builder.FoldedBlocks(role_of(chain), chain[0].queries.size());
@@ -150,9 +157,8 @@ std::vector<Block> AddDecodeSteps(AttendBuilder& builder, std::span<const Block>
       others.insert(others.end(), chain.begin(), chain.end());
     }
   }
-  const int64_t wanted_blocks = kBlocksPerMultiprocessor * task.resources.multiprocessors;
-  const int64_t split_keys = std::clamp<int64_t>(RoundUp(work / wanted_blocks, kKeyMultiple),
-                                                 kLeastSplitKeys, kMostSplitKeys);
+  const int64_t split_keys = std::clamp<int64_t>(
+      RoundUp(CeilDiv(work, builder.BusyBlocks()), kKeyMultiple), kLeastSplitKeys, kMostSplitKeys);
 
   for (const Role role : {Role::kDecode, Role::kExtras}) {
     Decoder decoder(builder, role);
@@ -164,13 +170,24 @@ std::vector<Block> AddDecodeSteps(AttendBuilder& builder, std::span<const Block>
   return others;
 }
 
-void AddPagedPrefill(AttendBuilder& builder, std::span<const Block> blocks) {
+void AddChains(AttendBuilder& builder, std::span<const Block> blocks) {
+  // With key_indices, only a query's heads share their keys.
+  const bool folds = builder.task().problem.has_indices();
+  const Role role = folds ? FoldedRole(builder.task(), 1) : Role::kExtras;
   std::vector<std::vector<Chain>> waves;  // The chains of one have no query in common.
-  const int64_t side = builder.side();
+  int64_t height = builder.side(), width = height;
+  if (folds) {  // A query is visited once, for all its keys.
+    height =
+        std::min(CeilDiv(height * height, PairsForPicks(builder.task().problem)), kMostPickers);
+    width = std::numeric_limits<int32_t>::max();
+  }
+  const auto is_hidden = [&](const Block& block) { return builder.CostOf(block) == 0; };
   for (const Chain& whole : WholeChains(blocks)) {
     const Range all = whole[0].queries;
-    for (int64_t query = all.begin; query < all.end; query += side) {
-      std::vector<Chain> chains = Cut(builder, whole, Intersect(all, {query, query + side}), side);
+    for (int64_t query = all.begin; query < all.end; query += height) {
+      std::vector<Chain> chains =
+          Cut(builder, whole, Intersect(all, {query, query + height}), width);
+      std::erase_if(chains, [&](const Chain& x) { return std::ranges::all_of(x, is_hidden); });
       waves.resize(std::max(waves.size(), chains.size()));
       for (size_t i = 0; i < chains.size(); ++i) waves[i].push_back(std::move(chains[i]));
     }
@@ -179,7 +196,7 @@ void AddPagedPrefill(AttendBuilder& builder, std::span<const Block> blocks) {
     for (const Chain& chain : wave) {
       for (const Block& block : chain) builder.Add(block).continues_chain = &block != chain.data();
       if (builder.is_full() || &chain == &wave.back())
-        builder.EndBatch({builder.LaunchOf(Role::kExtras)});
+        builder.EndBatch({builder.LaunchOf(role, folds)});
     }
   }
 }

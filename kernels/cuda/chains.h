@@ -1,4 +1,5 @@
-// The forward passes that run as chains of patches: those over pages, and those with few queries.
+// The forward passes that run as chains of patches: those over pages or sparse, and those with few
+// queries.
 
 #ifndef RINGFOLD_KERNELS_CUDA_CHAINS_H_
 #define RINGFOLD_KERNELS_CUDA_CHAINS_H_
@@ -11,7 +12,7 @@ namespace ringfold::cuda {
 // of threads, whose results are then merged in order. Returns the others.
 std::vector<Block> AddDecodeSteps(AttendBuilder& builder, std::span<const Block> blocks);
 
-void AddPagedPrefill(AttendBuilder& builder, std::span<const Block> blocks);
+void AddChains(AttendBuilder& builder, std::span<const Block> blocks);
 
 }  // namespace ringfold::cuda
 

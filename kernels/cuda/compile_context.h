@@ -18,6 +18,7 @@ struct CompileContext {
   const KernelSet& kernels;
   Resources resources;
   Address key_mask = 0, slopes = 0, sinks = 0, tree_mask = 0;
+  SparseParams sparse;
   IndexSet finished;  // The queries whose result the only Attend has written.
 
   const Buffer& buffer(BufferId id) const { return addresses.buffer(id); }
@@ -36,7 +37,7 @@ struct CompileContext {
     const bool has_tokens =
         problem.dense_mask->queries > 1 || buffer(id).content == Content::kBiases;
     return {has_tokens ? StridesOf(id).token : 0,
-            problem.dense_mask->heads > 1 ? StridesOf(id).head : 0};
+            buffer(id).heads.size() > 1 ? StridesOf(id).head : 0};
   }
   int64_t RowsOf(BufferId id) const { return buffer(id).tokens.size() * buffer(id).heads.size(); }
   Address SinksFrom(int64_t head) const { return sinks == 0 ? 0 : sinks + head * sizeof(float); }

@@ -10,8 +10,8 @@
 #include "kernels/cuda/cache.h"
 #include "kernels/cuda/driver/callers_stream.h"
 #include "kernels/cuda/driver/imports.h"
+#include "kernels/cuda/gpu_slab.h"
 #include "kernels/cuda/launcher.h"
-#include "kernels/cuda/pool_slab.h"
 
 namespace ringfold::cuda {
 namespace {
@@ -42,13 +42,18 @@ class CudaBackend final : public Backend {
     ASSIGN_OR_RETURN(streams_[kCommunicationLane],
                      CudaStream::Create(gpu, family, /*high_priority=*/true));
     ASSIGN_OR_RETURN(auto copy_stream, CudaStream::Create(gpu, family, /*high_priority=*/false));
+    pages_ = options.pages;
+    if (!pages_) {
+      ASSIGN_OR_RETURN(pages_, PageSpace::Create(gpu, int64_t{1} << 32));
+    }
+    const int64_t unbacked = std::max<int64_t>(0, options.reserved_bytes - pages_->backed_bytes());
     ASSIGN_OR_RETURN(runtime_.memory,
-                     Memory::Create(gpu, std::move(copy_stream),
-                                    options.reserved_bytes + options.scratch_bytes));
-    slab_ = std::make_unique<PoolSlab>(*runtime_.memory);
+                     Memory::Create(gpu, std::move(copy_stream), unbacked + options.scratch_bytes));
+    slab_ = std::make_unique<GpuSlab>(*pages_, *runtime_.memory,
+                                      options.reserved_bytes + options.scratch_bytes);
     ASSIGN_OR_RETURN(scratch_, runtime_.memory->Allocate(options.scratch_bytes));
     runtime_.resources = {gpu.facts().multiprocessors, Memory::AddressOf(scratch_),
-                          options.scratch_bytes, options.stretch_seconds};
+                          options.scratch_bytes, options.stretch_seconds, pages_->to_writable()};
 
     size_t free = 0, total = 0;
     RETURN_IF_ERROR(RINGFOLD_CUDA(gpu, cuMemGetInfo, &free, &total));
@@ -114,6 +119,7 @@ class CudaBackend final : public Backend {
   }
 
  private:
+  std::shared_ptr<PageSpace> pages_;
   Runtime runtime_;
   const std::unique_ptr<CacheKernels> cache_kernels_ = MakeCacheKernels(runtime_);
   Memory::Allocation scratch_;

@@ -292,7 +292,7 @@ class Cudnn final : public AttentionKernel {
     using enum Feature;
     constexpr Features kUnfit{kFloat32,         kUnalignedRows, kHeadsBelow64, kHeadsTo576,
                               kLargeSoftcap,    kMaskTensor,    kDropout,      kNonPositiveScale,
-                              kGivenFloat32Out, kFloat8Pages};
+                              kGivenFloat32Out, kFloat8Pages,   kSparse};
     constexpr Features kModified{kSoftcap, kAlibi};
     const std::vector<KernelTraits> variants = {
         {.family = "", .refuses = kModified | Features{kWindow}},
@@ -310,7 +310,8 @@ class Cudnn final : public AttentionKernel {
                             .speed = variant.speed * speed});
       }
     };
-    add("forward", kForward, {kHeadsTo512}, 1);
+    // On an H100, its forward graph with our ALiBi gives wrong results. The backward one is right.
+    add("forward", kForward, {kHeadsTo512, kAlibi}, 1);
     // It is deterministic only on Hopper and, with plain scores, on the large Blackwell GPUs. In
     // float16 it loses the small weights of a long sequence, which our kernel scales.
     if (options_.major == 9) add("backward", kBackward, {kFloat16, kHeadsTo512}, 0.65);

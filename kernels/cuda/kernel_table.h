@@ -19,6 +19,9 @@ struct KernelInfo {
   // For those on tensor cores.
   Element type = Element::kFloat32;
   int max_dim = 0;
+
+  // On a multiprocessor. Those on tensor cores are limited by their registers.
+  int64_t resident_blocks() const { return max_dim > 0 ? 2 : 4; }
 };
 
 // The kernels that come first in kKernels.
@@ -43,6 +46,8 @@ enum : uint8_t {
   kGeneralKernel,
   kGeneralQueryGradientKernel,
   kGeneralKeyGradientKernel,
+  kPickedQueryGradientKernel,
+  kPickedKeyGradientKernel,
 };
 
 #define RINGFOLD_KERNEL_INFO(name, type, dim, role) \
@@ -75,18 +80,22 @@ inline constexpr KernelInfo kKernels[] = {
     {"dq_general", GeneralShape::kBackwardSharedBytes, Role::kQueryGradients, GeneralShape::kRows},
     {"dkv_general", GeneralShape::kBackwardSharedBytes, Role::kKeyGradients, GeneralShape::kRows,
      GeneralShape::kKeyParts},
+    {"dq_picked", 0, Role::kQueryGradients, kWarps},
+    {"dkv_picked", 0, Role::kKeyGradients, kWarps},
     RINGFOLD_TENSOR_CORE_KERNELS(RINGFOLD_KERNEL_INFO)};
 #undef RINGFOLD_KERNEL_INFO
 
 inline constexpr int kKernelCount = std::size(kKernels);
 
 // `dim` is the larger of the two head sizes.
-inline int AttentionKernelFor(Role role, Element type, int64_t dim, bool uses_tensor_cores) {
+inline int AttentionKernelFor(Role role, Element type, int64_t dim, bool keys_are_float8,
+                              bool uses_tensor_cores) {
   if (!uses_tensor_cores) {
     if (role == Role::kQueryGradients) return kGeneralQueryGradientKernel;
     return role == Role::kKeyGradients ? kGeneralKeyGradientKernel : kGeneralKernel;
   }
-  if (dim > kNarrowDim) role = Role::kWide;
+  if (dim > kNarrowDim) role = Role::kDecode;
+  if (role == Role::kDecode && keys_are_float8) role = Role::kDecodeFloat8;
   const auto fits = [&](const KernelInfo& kernel) {
     return kernel.type == type && kernel.role == role && kernel.max_dim >= dim;
   };

@@ -143,9 +143,22 @@ class CudaLauncher final : public Launcher {
 
 }  // namespace
 
-absl::Status Runtime::Start(int kernel, int64_t blocks, void* params, CUstream stream) const {
-  return RINGFOLD_CUDA(gpu, cuLaunchKernel, functions[kernel], static_cast<unsigned>(blocks), 1, 1,
-                       kThreads, 1, 1, kKernels[kernel].shared_bytes, stream, &params, nullptr);
+absl::Status Runtime::Start(int kernel, int64_t blocks, void* params, CUstream stream,
+                            Timing timing) const {
+  CUlaunchAttribute early{.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
+  early.value.programmaticStreamSerializationAllowed = 1;
+  const CUlaunchConfig config{
+      .gridDimX = static_cast<unsigned>(blocks),
+      .gridDimY = 1,
+      .gridDimZ = 1,
+      .blockDimX = kThreads,
+      .blockDimY = 1,
+      .blockDimZ = 1,
+      .sharedMemBytes = static_cast<unsigned>(kKernels[kernel].shared_bytes),
+      .hStream = stream,
+      .attrs = &early,
+      .numAttrs = timing == kEarly && gpu.facts().major >= 9 ? 1U : 0U};
+  return RINGFOLD_CUDA(gpu, cuLaunchKernelEx, &config, functions[kernel], &params, nullptr);
 }
 
 absl::StatusOr<std::unique_ptr<Launcher>> MakeLauncher(const Runtime& runtime,

@@ -22,8 +22,12 @@ struct Runtime {
   std::unique_ptr<Memory> memory;
   mutable std::atomic<int64_t> batches_done = 0;
 
+  // An early kernel's blocks take their places while the kernel before it still runs, and wait
+  // there. That saves some microseconds, but keeps those places from other streams.
+  enum Timing : uint8_t { kInTurn, kEarly };
   // Queues one of kKernels.
-  absl::Status Start(int kernel, int64_t blocks, void* params, CUstream stream) const;
+  absl::Status Start(int kernel, int64_t blocks, void* params, CUstream stream,
+                     Timing timing = kInTurn) const;
 };
 
 // Compiles a program, and puts its table on the device. The references must outlive the result,

@@ -118,6 +118,11 @@ absl::StatusOr<Memory::Allocation> Memory::Allocate(int64_t bytes) {
                                    ": ", status.message()));
 }
 
+void Memory::ShrinkTo(int64_t bytes) const {
+  gpu_.MakeCurrent().IgnoreError();
+  gpu_.api().cuMemPoolTrimTo(pool_, bytes);
+}
+
 absl::Status Memory::Copy(std::span<const std::byte> from, Address to) {
   stream_->Launch([this, from, to] {
     return RINGFOLD_CUDA(gpu_, cuMemcpyDtoDAsync, to, reinterpret_cast<Address>(from.data()),

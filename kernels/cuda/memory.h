@@ -32,6 +32,8 @@ class Memory {
   ~Memory();
 
   absl::StatusOr<Allocation> Allocate(int64_t bytes);
+  // Gives the GPU back what the pool has beyond `bytes`, as far as that is free.
+  void ShrinkTo(int64_t bytes) const;
 
   // Within the device. It blocks.
   absl::Status Copy(std::span<const std::byte> from, Address to);

@@ -13,9 +13,10 @@ namespace {
 void AddWaves(AttendBuilder& builder, std::span<const Block> blocks) {
   const Problem& problem = builder.task().problem;
   const int64_t side = builder.side();
-  const std::vector<WaveBlock> patches = problem.is_backward()
-                                             ? CutIntoCells(blocks, side, side)
-                                             : CutIntoPatches(problem, blocks, side, side);
+  std::vector<WaveBlock> patches = problem.is_backward()
+                                       ? CutIntoCells(blocks, side, side)
+                                       : CutIntoPatches(problem, blocks, side, side);
+  std::erase_if(patches, [&](const Block& patch) { return builder.CostOf(patch) == 0; });
   for (auto patch = patches.begin(); patch != patches.end(); ++patch) {
     builder.Add(patch->Part(patch->queries, patch->keys));
     if (builder.is_full() || patch + 1 == patches.end() || (patch + 1)->wave != patch->wave)
@@ -39,7 +40,8 @@ class OwnKernel final : public AttentionKernel {
     if (task.problem.is_backward()) {
       AddWaves(builder, blocks);
     } else {
-      (task.keys_are_paged ? AddPagedPrefill : AddWaves)(builder, AddDecodeSteps(builder, blocks));
+      (task.keys_are_paged || task.problem.sparsity ? AddChains : AddWaves)(
+          builder, AddDecodeSteps(builder, blocks));
     }
     return std::move(builder).Build();
   }
@@ -62,7 +64,7 @@ std::shared_ptr<const AttentionKernel> TensorCoreKernel() {
       std::vector<KernelTraits>{
           {.family = "forward",
            .needs = {kForward},
-           .refuses = kPlain | Features{kPages},
+           .refuses = kPlain | Features{kPages, kSparse},
            .speed = 0.5,
            .tile = 64},
           {.family = "pages", .needs = {kForward}, .refuses = kPlain, .speed = 0.35, .tile = 32},

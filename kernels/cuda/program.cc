@@ -5,6 +5,7 @@
 #include <limits>
 #include <span>
 
+#include "kernels/cuda/sparse_table.h"
 #include "kernels/cuda/step_compiler.h"
 
 namespace ringfold::cuda {
@@ -43,6 +44,8 @@ Program::Program(const Problem& problem, const Schedule& schedule, PageMemory pa
   context_.slopes = main.table.Add(problem.alibi_slopes);
   context_.tree_mask = main.table.Add(problem.tree_mask);
   context_.sinks = main.table.Add(problem.sinks);
+  context_.sparse = AddSparsity(problem, main.table);
+  problem_bytes_ = std::ssize(main.table.bytes());
   for (const Step& step : schedule.steps) {
     const int64_t first = std::ssize(main.batches);
     if (std::holds_alternative<Attend>(step.operation)) AddAttend(step.operation, main);
@@ -57,8 +60,7 @@ void Program::AddAttend(const Operation& operation, Listing& main) {
   const auto& attend = std::get<Attend>(operation);
   Deferred all{CutIntoStretches(context_, attend)};
   const size_t count = all.stretches.blocks.size();
-  const int64_t listed_bytes =
-      std::ssize(main.table.bytes()) - std::ssize(context_.problem.key_mask);
+  const int64_t listed_bytes = std::ssize(main.table.bytes()) - problem_bytes_;
   const bool is_listed = count <= 1 && listed_bytes < kMostMainBytes;
   std::vector<Range> finished;
   for (size_t i = 0; i < count; ++i) {

@@ -50,6 +50,7 @@ class Program {
 
   Addresses addresses_;
   CompileContext context_;
+  int64_t problem_bytes_ = 0;  // With which the main table begins.
   std::shared_ptr<const Listing> main_;
   absl::flat_hash_map<const Operation*, Range> listed_;  // Which of the main batches.
   absl::flat_hash_map<const Operation*, Deferred> deferred_;

@@ -90,6 +90,28 @@ TEST(ProgramTest, ALongBackwardPassComesInBoundedBatchesThatShareNoRows) {
   EXPECT_EQ(total, kTokens * (kTokens + 1) / 2);
 }
 
+TEST(ProgramTest, ASparseCallHasAsManyLaunchesAsItsVisiblePairsNeed) {
+  constexpr int64_t kTokens = 1 << 18, kBlock = 1024, kBlocks = kTokens / kBlock;
+  const reference::Case dense = reference::MakeOutline(
+      {.queries = kTokens, .heads = 32, .kv_heads = 4, .head_dim = 128, .dtype = DType::kBFloat16});
+  reference::Case picks = dense, blocks = dense;
+  picks.Add({"key_indices", DType::kInt32, {1, kTokens, 4}},
+            [](int64_t i) { return i * 65'537 % kTokens; });
+  blocks.options.block_size = {kBlock, kBlock};
+  blocks.Add({"block_mask", DType::kBool, {kBlocks, kBlocks}},
+             [](int64_t i) { return i / kBlocks == i % kBlocks; });
+  EXPECT_GT(Compiled(dense).batches().size(), 60);
+  for (const reference::Case* c : {&picks, &blocks}) {
+    Compiled compiled(*c);
+    EXPECT_LE(compiled.batches().size(), 4);
+    int64_t visits = 0;
+    for (const Batch& batch : compiled.batches()) {
+      for (const Patch& patch : compiled.PatchesOf(batch.launches[0])) visits += patch.query_count;
+    }
+    EXPECT_EQ(visits, kTokens);
+  }
+}
+
 TEST(ProgramTest, AListOfLaunchesStaysSmallHoweverLongTheJob) {
   constexpr int64_t kTokens = 1 << 24;
   Compiled compiled(
@@ -120,6 +142,12 @@ TEST(ProgramTest, AListOfLaunchesStaysSmallHoweverLongTheJob) {
   EXPECT_EQ(pairs, kTokens * kTokens);
 }
 
+// An H100 works on two of these blocks on each of its 132 multiprocessors.
+void ExpectToFillTheGpuOnce(const Launch& launch) {
+  EXPECT_GE(std::get<KernelLaunch>(launch).blocks, 2 * 128);
+  EXPECT_LE(std::get<KernelLaunch>(launch).blocks, 2 * 132);
+}
+
 TEST(ProgramTest, ADecodeStepReadsEachKeyOnceAndFillsTheGpu) {
   Compiled compiled(reference::MakeOutline({.queries = 1,
                                             .keys = 65536,
@@ -131,7 +159,7 @@ TEST(ProgramTest, ADecodeStepReadsEachKeyOnceAndFillsTheGpu) {
   const Launch launch = compiled.batches()[0].launches[1];
   EXPECT_STREQ(kKernels[std::get<KernelLaunch>(launch).kernel].name, "decode_bf16_128");
   EXPECT_EQ(std::get<KernelLaunch>(launch).blocks, 8 * compiled.PatchesOf(launch).size());
-  EXPECT_GE(std::get<KernelLaunch>(launch).blocks, 1000);
+  ExpectToFillTheGpuOnce(launch);
 }
 
 TEST(ProgramTest, LatentDecodingUsesTensorCores) {
@@ -145,7 +173,7 @@ TEST(ProgramTest, LatentDecodingUsesTensorCores) {
                                               .dtype = DType::kBFloat16}));
     for (const Batch& batch : compiled.batches())
       EXPECT_STREQ(kKernels[std::get<KernelLaunch>(batch.launches[1]).kernel].name,
-                   "attend_bf16_wide");
+                   "decode_bf16_576");
     EXPECT_FALSE(compiled.batches().empty());
   }
 }
@@ -154,7 +182,7 @@ TEST(ProgramTest, FewQueriesOnManyKeysStillFillTheGpu) {
   Compiled compiled(reference::MakeOutline(
       {.queries = 17, .keys = 1 << 20, .head_dim = 128, .dtype = DType::kBFloat16}));
   ASSERT_EQ(compiled.batches().size(), 1);
-  EXPECT_GE(std::get<KernelLaunch>(compiled.batches()[0].launches[1]).blocks, 1000);
+  ExpectToFillTheGpuOnce(compiled.batches()[0].launches[1]);
 }
 
 TEST(ProgramTest, SplitsThatOutgrowTheScratchMemoryGoOnInAnotherBatch) {

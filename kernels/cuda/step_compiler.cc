@@ -63,9 +63,12 @@ SurveyParams Survey(const CompileContext& c, Table& table, const Reset& reset,
   ForEachBlock(c.problem, biases.tokens, [&](const Block& block) {
     const auto [lowest, highest] = block.band;
     const int64_t query = block.queries.begin, key = block.keys.begin;
+    const std::optional<Sparsity>& sparsity = c.problem.sparsity;
+    const Sparsity::Origin origin =
+        sparsity ? sparsity->origins[block.sequence->row] : Sparsity::Origin();
     runs.push_back(
         {.first_group = groups,
-         .mask = c.Row(reset.mask, mask.TokenOf(query), biases.heads.begin) +
+         .mask = c.Row(reset.mask, mask.TokenOf(query), mask.HeadsOf(biases.heads).begin) +
                  mask.ColumnOf(key) * SizeOf(mask.dtype),
          .biases = c.Row(reset.state.biases, query, biases.heads.begin),
          .first_key = key,
@@ -73,7 +76,12 @@ SurveyParams Survey(const CompileContext& c, Table& table, const Reset& reset,
          .keys = block.keys.size(),
          .lowest = lowest + query - key,
          .highest = highest + query - key,
-         .group_size = mask.is_full() ? 1 : std::min(kMostInGroup, highest - lowest + 1)});
+         .group_size =
+             mask.is_full() || sparsity ? 1 : std::min(kMostInGroup, highest - lowest + 1),
+         .sequence = block.sequence->row,
+         .first_query = query,
+         .query_in_sequence = Small(query - origin.query),
+         .key_in_sequence = Small(key - origin.key)});
     groups += CeilDiv(block.queries.size(), runs.back().group_size);
   });
   return {.runs = table.Add(runs),
@@ -84,7 +92,9 @@ SurveyParams Survey(const CompileContext& c, Table& table, const Reset& reset,
           .mask_dtype = static_cast<Element>(mask.dtype),
           .mask = c.MaskStridesOf(reset.mask),
           .biases = c.MaskStridesOf(reset.state.biases),
-          .mask_key_stride = mask.keys > 1 ? SizeOf(mask.dtype) : 0};
+          .mask_key_stride = mask.keys > 1 ? SizeOf(mask.dtype) : 0,
+          .sparse = c.sparse,
+          .first_head = Small(biases.heads.begin)};
 }
 
 std::vector<Batch> CompileStep(const CompileContext& c, Table& table, const Reset& reset) {
@@ -111,7 +121,11 @@ std::vector<Batch> CompileStep(const CompileContext& c, Table& table, const Copy
   int64_t converted = 0;
   for (const Copy::Move move : copy.moves) {
     const IndexSet tokens = Intersect(c.buffer(move.from).tokens, c.buffer(move.to).tokens);
-    c.addresses.ForEachCopy(move, tokens, [&](const Addresses::Rows& rows) {
+    c.addresses.ForEachCopy(move, tokens, [&](Addresses::Rows rows) {
+      if (c.buffer(move.to).resident) {
+        rows.to.data += c.resources.to_writable_page;
+        if (rows.scales.data != nullptr) rows.scales.data += c.resources.to_writable_page;
+      }
       const auto& [from, to, count, heads, bytes, alignment, scales, encodes] = rows;
       if (scales.data == nullptr)
         return copies.Add(address(from), strides(from), address(to), strides(to), count, heads,

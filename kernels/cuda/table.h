@@ -32,11 +32,18 @@ void VisitAddresses(Term&, auto) {}
 void VisitAddresses(RowCopy& c, auto visit) { visit(c.from, c.to); }
 void VisitAddresses(RowConversion& c, auto visit) { visit(c.plain, c.codes, c.scales); }
 void VisitAddresses(ConversionParams& p, auto visit) { visit(p.conversions); }
+void VisitAddresses(SparseParams& p, auto visit) {
+  visit(p.seen, p.whole, p.pattern_ids, p.patterns, p.indices, p.picker_starts, p.pickers);
+}
 void VisitAddresses(AttendParams& p, auto visit) {
+  VisitAddresses(p.sparse, visit);
   visit(p.patches, p.guards, p.slopes, p.key_mask, p.tree_mask);
 }
 void VisitAddresses(RunParams& p, auto visit) { visit(p.runs, p.guards); }
-void VisitAddresses(SurveyParams& p, auto visit) { visit(p.runs, p.key_mask); }
+void VisitAddresses(SurveyParams& p, auto visit) {
+  VisitAddresses(p.sparse, visit);
+  visit(p.runs, p.key_mask);
+}
 void VisitAddresses(SplitParams& p, auto visit) { visit(p.records); }
 void VisitAddresses(SumParams& p, auto visit) { visit(p.terms, p.runs, p.to); }
 void VisitAddresses(CopyParams& p, auto visit) { visit(p.copies); }

@@ -32,6 +32,8 @@ AttendOptions ReadOptions(const v1::AttendOptions& message, std::optional<int64_
                         .dropout = message.dropout(),
                         .seed = message.seed(),
                         .memory_limit = memory_limit};
+  if (message.has_block_size())
+    options.block_size = {message.block_size().queries(), message.block_size().keys()};
   if (message.has_scale()) options.scale = message.scale();
   if (message.window().has_left()) options.window_left = message.window().left();
   if (message.window().has_right()) options.window_right = message.window().right();
@@ -122,6 +124,15 @@ absl::Status CheckKnown(const google::protobuf::Message& message) {
     }
   }
   return absl::OkStatus();
+}
+
+v1::Reporting& ReportingOf(rpc::JobSpec& spec) {
+  const auto of = [](auto* header) -> v1::Reporting& {
+    return *header->mutable_options()->mutable_reporting();
+  };
+  if (spec.has_merge()) return of(spec.mutable_merge());
+  if (spec.has_step()) return of(spec.mutable_step()->mutable_header());
+  return of(spec.has_backward() ? spec.mutable_backward() : spec.mutable_attend());
 }
 
 const v1::Transfer& TransferOf(const rpc::JobSpec& spec) {

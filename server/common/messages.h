@@ -46,6 +46,7 @@ absl::StatusOr<Request> ReadRequest(const rpc::JobSpec& spec,
 // A newer client's option must be refused, not ignored: it may change the result.
 absl::Status CheckKnown(const google::protobuf::Message& message);
 const v1::Transfer& TransferOf(const rpc::JobSpec& spec);
+v1::Reporting& ReportingOf(rpc::JobSpec& spec);
 // As ContextPart has it, for a context of `length` tokens before the step.
 int64_t FirstKeyUsed(const v1::AttendOptions& options, const v1::ContextStep& step, int64_t length);
 ContextShape ShapeOf(const v1::ContextSpec& spec);

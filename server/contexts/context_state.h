@@ -13,6 +13,9 @@ namespace ringfold {
 // The part of an id that names the replica which made the context.
 inline std::string_view ReplicaOf(std::string_view id) { return id.substr(0, id.find('-')); }
 
+// Checks it, and fills in the defaults.
+absl::Status CompleteSpec(v1::ContextSpec& spec, double longest_ttl);
+
 // All that the coordinator knows of a context.
 struct ContextState {
   std::string id, owner;

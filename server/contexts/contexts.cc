@@ -6,7 +6,8 @@
 #include "engine/base/status.h"
 #include "engine/base/util.h"
 #include "server/common/secrets.h"
-#include "server/telemetry/log.h"
+#include "server/contexts/context_hold.h"
+#include "server/contexts/copies.h"
 
 namespace ringfold {
 namespace {
@@ -15,24 +16,6 @@ constexpr size_t kMostContexts = 1 << 20, kMostEnds = 1 << 16;
 constexpr int kMostInStep = 1 << 14;
 constexpr int64_t kMostPagesInStep = 1 << 22;
 constexpr size_t kLongestRetryKey = 64;
-
-absl::Status CompleteSpec(v1::ContextSpec& spec, double longest_ttl) {
-  if (spec.value_dim() == 0) spec.set_value_dim(spec.head_dim());
-  if (spec.ttl_seconds() == 0) spec.set_ttl_seconds(longest_ttl);
-  if (spec.dtype() < 1 || spec.dtype() > kDTypeCount)
-    return Invalid("dtype is not given; expected float32, float16 or bfloat16");
-  ASSIGN_OR_RETURN(
-      const int64_t page_tokens,
-      PageTokensOf(ShapeOf(spec), spec.page_tokens(),
-                   spec.has_keep_tokens() ? std::optional(spec.keep_tokens()) : std::nullopt));
-  spec.set_page_tokens(page_tokens);
-  if (!v1::Storage_IsValid(spec.storage()))
-    return Invalid("storage is ", spec.storage(), "; expected none, or float8_e4m3");
-  if (!(spec.ttl_seconds() > 0 && spec.ttl_seconds() <= longest_ttl))
-    return Invalid("ttl_seconds is ", spec.ttl_seconds(),
-                   "; expected more than 0, up to the server's ", longest_ttl);
-  return absl::OkStatus();
-}
 
 absl::Status CheckHeader(const v1::StepHeader& header, std::span<const std::string> retry_keys) {
   if (header.contexts().empty() || header.contexts_size() > kMostInStep)
@@ -56,68 +39,12 @@ absl::Status CheckHeader(const v1::StepHeader& header, std::span<const std::stri
 
 }  // namespace
 
-// Holds some contexts for one call, all at once so that two calls cannot wait for each other.
-class Contexts::Hold {
- public:
-  explicit Hold(Contexts& all) : all_(all) {}
-  Hold(const Hold&) = delete;
-  Hold& operator=(const Hold&) = delete;
-
-  ~Hold() {
-    const absl::MutexLock lock(all_.mutex_);
-    for (Context* context : contexts) {
-      context->is_held = false;
-      context->last_used = Now();
-    }
-    all_.holds_ -= is_counted_ ? 1 : 0;
-  }
-
-  absl::Status Take(const std::string& caller, const std::vector<std::string>& ids,
-                    KeepWaiting keep_waiting) ABSL_NO_THREAD_SAFETY_ANALYSIS {
-    const absl::MutexLock lock(all_.mutex_);
-    const auto is_held = [&](const std::string& id) ABSL_NO_THREAD_SAFETY_ANALYSIS {
-      const auto found = all_.all_.find(id);
-      return found != all_.all_.end() && found->second->owner == caller && found->second->is_held;
-    };
-    RETURN_IF_ERROR(Await(
-        all_.mutex_,
-        [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS {
-          return !all_.is_adopting_ && !all_.is_frozen_ && std::ranges::none_of(ids, is_held);
-        },
-        keep_waiting));
-    RETURN_IF_ERROR(all_.departure_);
-    is_counted_ = true;
-    ++all_.holds_;
-    for (const std::string& id : ids) {
-      ASSIGN_OR_RETURN(Context * context, all_.Find(caller, id));
-      context->is_held = true;
-      contexts.push_back(context);
-    }
-    return absl::OkStatus();
-  }
-
-  // A new context, without an id, that shares the first tokens of the one that a request names.
-  template <typename Request>
-  absl::StatusOr<Context> Prefix(const std::string& caller, const Request& request,
-                                 KeepWaiting keep_waiting) {
-    RETURN_IF_ERROR(Take(caller, {request.id()}, keep_waiting));
-    const Context& parent = *contexts[0];
-    const int64_t length = request.has_length() ? request.length() : parent.table.length();
-    RETURN_IF_ERROR(parent.CheckPrefix(request, length));
-    return Context{.owner = caller, .spec = parent.spec, .table = parent.table.Prefix(length)};
-  }
-
-  std::vector<Context*> contexts;
-
- private:
-  Contexts& all_;
-  bool is_counted_ = false;
-};
-
-Contexts::Contexts(Metrics& metrics, double ttl_seconds)
+Contexts::Contexts(Metrics& metrics, const Options& options)
     : metrics_(metrics),
-      ttl_seconds_(ttl_seconds),
+      ttl_seconds_(options.ttl_seconds),
       replica_(RandomHex(8)),
+      slabs_(options.slabs),
+      may_recover_(options.recovers),
       replicas_({replica_}),
       sweeper_(&Contexts::Sweep, this) {}
 
@@ -139,35 +66,6 @@ int64_t Contexts::count() {
   return departure_.ok() ? std::ssize(all_) : 0;
 }
 
-void Contexts::Adopt(const std::shared_ptr<Scheduler>& scheduler) {
-  const absl::MutexLock lock(mutex_);
-  is_adopting_ = true;
-  // The last epoch's steps are failing, and the other calls are brief.
-  const auto is_quiet = [this]() ABSL_NO_THREAD_SAFETY_ANALYSIS { return holds_ == 0; };
-  mutex_.Await(absl::Condition(&is_quiet));
-  is_adopting_ = false;
-  const bool has_lost_slabs = slabs_.Adopt(scheduler);
-  const std::shared_ptr<const Epoch> former = std::exchange(epoch_, scheduler->epoch);
-  if (all_.empty()) return;
-
-  const absl::Status loss = absl::DataLossError(
-      absl::StrCat("the context was lost with a worker's memory: ", former->status().message()));
-  int64_t recovered = 0, lost = 0;
-  for (const auto& [id, context] : all_) {
-    if (!context->loss.ok()) continue;
-    if (has_lost_slabs && context->table.HasLostPages()) context->loss = loss;
-    ++(context->loss.ok() ? recovered : lost);
-  }
-  metrics_.contexts_recovered.Increment(static_cast<double>(recovered));
-  Log(lost > 0 ? LogLevel::kError : LogLevel::kInfo, "contexts carried over",
-      {{"recovered", recovered}, {"lost", lost}});
-}
-
-absl::StatusOr<v1::ContextSpec> Contexts::Complete(v1::ContextSpec spec) const {
-  RETURN_IF_ERROR(CompleteSpec(spec, ttl_seconds_));
-  return spec;
-}
-
 absl::StatusOr<v1::ContextInfo> Contexts::Create(const std::string& caller, v1::ContextSpec spec,
                                                  KeepWaiting keep_waiting) {
   RETURN_IF_ERROR(CompleteSpec(spec, ttl_seconds_));
@@ -182,7 +80,7 @@ absl::StatusOr<v1::ContextInfo> Contexts::Fork(const std::string& caller,
                                                KeepWaiting keep_waiting) {
   Hold hold(*this);
   ASSIGN_OR_RETURN(Context fork, hold.Prefix(caller, request, keep_waiting));
-  return Add(std::move(fork), keep_waiting, /*is_fork=*/true);
+  return Add(std::move(fork), hold, keep_waiting);
 }
 
 absl::StatusOr<ContextState> Contexts::Snapshot(const std::string& caller,
@@ -206,15 +104,19 @@ absl::StatusOr<v1::ContextInfo> Contexts::Truncate(const std::string& caller,
                                            context.table.length(), "; expected ", length));
   }
   PageTable table = context.table.Prefix(length);
-  const absl::MutexLock lock(mutex_);
+  absl::ReleasableMutexLock lock(mutex_);
   RETURN_IF_ERROR(AwaitThaw(keep_waiting));
   if (removes) {
     Replace(context, table);
     context.retry_keys.clear();
     ++context.version;
     context.kept_length = length;
+    journal_.NoteChange({{{&context, context.id, &table}}});
   }
-  return Describe(context);
+  v1::ContextInfo info = Describe(context);
+  lock.Release();
+  RETURN_IF_ERROR(journal_.Sync());
+  return info;
 }
 
 absl::Status Contexts::Drop(const std::string& caller, const std::string& id,
@@ -224,15 +126,18 @@ absl::Status Contexts::Drop(const std::string& caller, const std::string& id,
   absl::Status status = hold.Take(caller, {id}, keep_waiting);
   if (absl::IsNotFound(status) || absl::IsDataLoss(status)) return absl::OkStatus();
   RETURN_IF_ERROR(status);
-  const absl::MutexLock lock(mutex_);
+  absl::ReleasableMutexLock lock(mutex_);
   RETURN_IF_ERROR(AwaitThaw(keep_waiting));
   dropped = Remove(id, metrics_.contexts_dropped);
+  lock.Release();
+  journal_.Sync().IgnoreError();  // The next epoch's snapshot will not have it either.
   return absl::OkStatus();
 }
 
-v1::ListContextsResponse Contexts::List(const std::string& caller) {
+absl::StatusOr<v1::ListContextsResponse> Contexts::List(const std::string& caller) {
   v1::ListContextsResponse response;
   const absl::MutexLock lock(mutex_);
+  if (!epoch_) return absl::UnavailableError("the group is forming");
   for (const auto& [id, context] : all_) {
     if (departure_.ok() && context->owner == caller && Find(caller, id).ok())
       *response.add_contexts() = Describe(*context);
@@ -298,7 +203,9 @@ absl::Status Contexts::Step(const std::string& caller, const std::shared_ptr<Sch
   }
 
   RETURN_IF_ERROR(run(growth));
-  const absl::MutexLock lock(mutex_);
+  RETURN_IF_ERROR(Mirror(tables, spec, *scheduler->epoch));
+  std::vector<Delta> deltas;
+  absl::ReleasableMutexLock lock(mutex_);
   RETURN_IF_ERROR(AwaitThaw(keep_waiting));
   scheduler->admission.Keep(growth.reservation);
   for (int i = 0; i < header.contexts_size(); ++i) {
@@ -308,11 +215,15 @@ absl::Status Contexts::Step(const std::string& caller, const std::shared_ptr<Sch
     if (context.spec.has_keep_tokens())
       tables[i].EvictBefore(spec.contexts(i).length() - context.spec.keep_tokens());
     Replace(context, tables[i]);
+    if (header.contexts(i).appended() > 0 || context.table.evicted() != tables[i].evicted())
+      deltas.push_back({&context, context.id, &tables[i]});
     if (header.contexts(i).appended() == 0) continue;
     context.retry_keys.assign(retry_keys.begin(), retry_keys.end());
     context.retry_length = spec.contexts(i).length();
   }
-  return absl::OkStatus();
+  journal_.NoteChange(deltas);
+  lock.Release();
+  return deltas.empty() ? absl::OkStatus() : journal_.Sync();
 }
 
 absl::StatusOr<Contexts::Context*> Contexts::Find(const std::string& caller,
@@ -336,20 +247,49 @@ absl::Status Contexts::CheckRoom(size_t more) const {
       absl::StrCat("the server has its limit of ", kMostContexts, " contexts"));
 }
 
-absl::StatusOr<v1::ContextInfo> Contexts::Add(Context context, KeepWaiting keep_waiting,
-                                              bool is_fork) {
+absl::StatusOr<v1::ContextInfo> Contexts::Add(Context context, KeepWaiting keep_waiting) {
+  Hold hold(*this);
+  RETURN_IF_ERROR(hold.Take("", {}, keep_waiting));
+  return Add(std::move(context), hold, keep_waiting);
+}
+
+absl::StatusOr<v1::ContextInfo> Contexts::Add(Context context, Hold& hold,
+                                              KeepWaiting keep_waiting) {
+  const Context* parent = hold.contexts.empty() ? nullptr : hold.contexts[0];
   context.id = absl::StrCat(replica_, "-", RandomHex(16));
-  const absl::MutexLock lock(mutex_);
+  absl::ReleasableMutexLock lock(mutex_);
   RETURN_IF_ERROR(AwaitThaw(keep_waiting));
-  if (!is_fork) RETURN_IF_ERROR(closure_);
+  if (parent == nullptr) RETURN_IF_ERROR(closure_);
   RETURN_IF_ERROR(CheckRoom(1));
   // A later epoch may have been adopted since its pages were made.
   if (context.table.HasLostPages()) return absl::UnavailableError("the group has formed anew");
-  return Describe(Insert(std::move(context)));
+  Context& added = *hold.contexts.emplace_back(&Insert(std::move(context)));
+  added.is_held = true;
+  journal_.NoteChange(
+      {{parent != nullptr ? Delta{&added, parent->id, &parent->table} : Delta{&added}}});
+  v1::ContextInfo info = Describe(added);
+  lock.Release();
+
+  absl::Status status = journal_.Sync();
+  if (status.ok()) return info;
+  std::unique_ptr<Context> removed;
+  const absl::MutexLock removing(mutex_);
+  hold.contexts.pop_back();
+  removed = Remove(info.id(), metrics_.contexts_dropped);
+  return status;
+}
+
+std::vector<const ContextState*> Contexts::Living() const {
+  std::vector<const Context*> living;
+  for (const auto& [id, context] : all_) {
+    if (departure_.ok() && context->loss.ok()) living.push_back(context.get());
+  }
+  return living;
 }
 
 ContextState& Contexts::Insert(Context context) {
   context.last_used = Now();
+  replicas_.emplace(ReplicaOf(context.id));
   metrics_.contexts.Increment();
   metrics_.context_tokens.Increment(static_cast<double>(context.table.length()));
   std::unique_ptr<Context>& added = all_[context.id];
@@ -366,6 +306,7 @@ void Contexts::Replace(Context& context, PageTable& table) {
 std::unique_ptr<Contexts::Context> Contexts::Remove(const std::string& id,
                                                     prometheus::Counter& ends) {
   std::unique_ptr<Context> context = std::move(all_.extract(id).mapped());
+  journal_.NoteEnd(context->id);
   metrics_.contexts.Decrement();
   metrics_.context_tokens.Decrement(static_cast<double>(context->table.length()));
   ends.Increment();
@@ -390,16 +331,18 @@ v1::ContextInfo Contexts::Describe(const Context& context) const {
   info.set_idle_seconds(context.is_held ? 0 : Now() - context.last_used);
   info.set_replica_address(whereabouts_.replica_address);
   info.set_successor_address(whereabouts_.successor_address);
-  info.set_survives_restart(whereabouts_.survives_restart);
+  info.set_survives_restart(journal_.is_kept());
   return info;
 }
 
 void Contexts::Sweep() {
   while (true) {
     slabs_.Flush();  // For pages that were in no table.
+    Hold hold(*this);
     std::vector<std::unique_ptr<Context>> gone;
-    const absl::MutexLock lock(mutex_);
+    absl::ReleasableMutexLock lock(mutex_);
     if (mutex_.AwaitWithTimeout(absl::Condition(&stopping_), absl::Seconds(1))) return;
+    if (!hold.Begin().ok()) continue;
     for (auto next = all_.begin(); next != all_.end();) {
       const Context& context = *(next++)->second;
       const absl::Status end = EndOf(context);
@@ -409,6 +352,9 @@ void Contexts::Sweep() {
       gone.push_back(Remove(
           context.id, context.loss.ok() ? metrics_.contexts_expired : metrics_.contexts_lost));
     }
+    if (journal_.wants_snapshot()) journal_.NoteSnapshot(Living());
+    lock.Release();
+    journal_.Sync().IgnoreError();
   }
 }
 

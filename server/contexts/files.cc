@@ -99,7 +99,8 @@ absl::StatusOr<v1::ContextInfo> LoadContext(
   ASSIGN_OR_RETURN(const ContextFile file,
                    ContextFile::Parse(std::string(held.Subcord(0, header_bytes))));
   held.RemovePrefix(header_bytes);
-  ASSIGN_OR_RETURN(const v1::ContextSpec spec, contexts.Complete(SpecOf(file)));
+  v1::ContextSpec spec = SpecOf(file);
+  RETURN_IF_ERROR(CompleteSpec(spec, contexts.ttl_seconds()));
   ASSIGN_OR_RETURN(const std::vector<int> ranks, RanksFor(file, scheduler));
 
   const int64_t token_bytes = file.shape.token_bytes(), page_bytes = file.page_tokens * token_bytes;
@@ -122,11 +123,9 @@ absl::StatusOr<v1::ContextInfo> LoadContext(
   RETURN_IF_ERROR(fill(1));
   RETURN_IF_ERROR(file.CheckData(file.data_bytes() + std::ssize(held)));
   RETURN_IF_ERROR(io.Finish());
+  const PageTable empty(contexts.slabs(), file.page_tokens, token_bytes);
   return contexts.Add(
-      {.owner = caller,
-       .spec = spec,
-       .table =
-           {contexts.slabs(), file.page_tokens, token_bytes, {file.evicted, file.length}, pages}},
+      {.owner = caller, .spec = spec, .table = empty.Spliced({file.evicted, file.length}, pages)},
       keep_waiting);
 }
 

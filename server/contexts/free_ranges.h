@@ -17,12 +17,25 @@ class FreeRanges {
  public:
   explicit FreeRanges(int64_t size) { Insert({0, size}); }
 
+  bool CanTake(int64_t size) const { return !by_size_.empty() && by_size_.rbegin()->first >= size; }
+  int64_t size() const { return size_; }  // Of all that is free.
+
   std::optional<Range> Take(int64_t size) {
     const auto found = by_size_.lower_bound({size, 0});
     if (found == by_size_.end()) return std::nullopt;
     const Range gap = Erase(ends_.find(found->second));
     Insert({gap.begin + size, gap.end});
     return Range{gap.begin, gap.begin + size};
+  }
+
+  // Returns false unless all of it is free.
+  bool TakeAt(Range range) {
+    if (ends_.upper_bound(range.begin) == ends_.begin() || !GapAt(range.begin).Contains(range))
+      return false;
+    const Range gap = Erase(std::prev(ends_.upper_bound(range.begin)));
+    Insert({gap.begin, range.begin});
+    Insert({range.end, gap.end});
+    return true;
   }
 
   void Give(Range range) {
@@ -43,6 +56,7 @@ class FreeRanges {
  private:
   void Insert(Range gap) {
     if (gap.empty()) return;
+    size_ += gap.size();
     ends_[gap.begin] = gap.end;
     by_size_.emplace(gap.size(), gap.begin);
   }
@@ -51,9 +65,11 @@ class FreeRanges {
     const Range gap{entry->first, entry->second};
     by_size_.erase({gap.size(), gap.begin});
     ends_.erase(entry);
+    size_ -= gap.size();
     return gap;
   }
 
+  int64_t size_ = 0;
   std::map<int64_t, int64_t> ends_;                // By beginning.
   std::set<std::pair<int64_t, int64_t>> by_size_;  // With the beginning.
 };

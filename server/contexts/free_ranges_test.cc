@@ -40,5 +40,13 @@ TEST(FreeRangesTest, NoPlaceIsGivenTwiceAndAllComeBackAsOne) {
   EXPECT_THAT(free.gaps(), testing::ElementsAre(testing::Pair(0, kSize)));
 }
 
+TEST(FreeRangesTest, APlaceIsTakenOnlyIfAllOfItIsFree) {
+  FreeRanges free(100);
+  ASSERT_TRUE(free.TakeAt({0, 10}) && free.TakeAt({40, 60}));
+  for (const Range range : {Range{5, 8}, {5, 20}, {30, 41}, {50, 55}, {59, 70}, {90, 101}})
+    EXPECT_FALSE(free.TakeAt(range)) << range.begin;
+  EXPECT_THAT(free.gaps(), testing::ElementsAre(testing::Pair(10, 40), testing::Pair(60, 100)));
+}
+
 }  // namespace
 }  // namespace ringfold

@@ -11,14 +11,6 @@ namespace ringfold {
 PageTable::PageTable(Slabs& slabs, int64_t page_tokens, int64_t token_bytes)
     : slabs_(&slabs), page_tokens_(page_tokens), page_bytes_(page_tokens * token_bytes) {}
 
-PageTable::PageTable(Slabs& slabs, int64_t page_tokens, int64_t token_bytes, Range tokens,
-                     std::span<const std::shared_ptr<Page>> pages)
-    : PageTable(slabs, page_tokens, token_bytes) {
-  length_ = tokens.end;
-  first_page_ = tokens.begin / page_tokens;
-  for (int64_t i = 0; i < std::ssize(pages); ++i) OwnLeaf(first_page_ + i).push_back(pages[i]);
-}
-
 PageTable::~PageTable() {
   leaves_.clear();
   slabs_->Flush();
@@ -28,17 +20,47 @@ int64_t PageTable::end_page() const { return CeilDiv(length_, page_tokens_); }
 
 int64_t PageTable::bytes() const { return (end_page() - first_page_) * page_bytes_; }
 
-bool PageTable::HasLostPages() const {
+bool PageTable::HasPageThat(absl::FunctionRef<bool(const Page&)> test) const {
   for (int64_t page = first_page_; page < end_page(); ++page) {
-    if (At(page)->rank() < 0) return true;
+    if (test(*At(page))) return true;
   }
   return false;
 }
 
-void PageTable::ForEachPage(
-    absl::FunctionRef<void(const std::shared_ptr<Page>&, int64_t)> visit) const {
-  for (int64_t page = first_page_; page < end_page(); ++page)
+bool PageTable::HasLostPages() const {
+  return HasPageThat([](const Page& page) { return !page.Has(Slabs::kHome); });
+}
+
+void PageTable::ForEachPage(absl::FunctionRef<void(const std::shared_ptr<Page>&, int64_t)> visit,
+                            int64_t skipped) const {
+  for (int64_t page = first_page_ + skipped; page < end_page(); ++page)
     visit(At(page), BytesIn(page, {0, length_}).end);
+}
+
+int64_t PageTable::PagesSharedWith(const PageTable& base) const {
+  const int64_t end = std::min(end_page(), base.end_page());
+  if (base.first_page_ > first_page_ || end <= first_page_) return 0;
+  int64_t page = first_page_;
+  while (page < end && At(page) == base.At(page)) {
+    const bool shares_leaf = leaves_[LeafOf(page)] == base.leaves_[base.LeafOf(page)];
+    page = shares_leaf ? RoundUp(page + 1, kLeafPages) : page + 1;
+  }
+  return std::min(page, end) - first_page_;
+}
+
+bool PageTable::CanLend(const PageTable& like, int64_t token, int64_t pages) const {
+  return page_tokens_ == like.page_tokens_ && page_bytes_ == like.page_bytes_ &&
+         (pages == 0 || (token >= evicted() && token / page_tokens_ + pages <= end_page()));
+}
+
+PageTable PageTable::Spliced(Range tokens, std::span<const std::shared_ptr<Page>> pages) const {
+  const int64_t first = tokens.begin / page_tokens_,
+                first_own = CeilDiv(tokens.end, page_tokens_) - std::ssize(pages);
+  PageTable table = Prefix(first_own == first ? 0 : std::min(length_, first_own * page_tokens_));
+  table.EvictBefore(tokens.begin);
+  table.length_ = tokens.end;
+  for (int64_t i = 0; i < std::ssize(pages); ++i) table.OwnLeaf(first_own + i).push_back(pages[i]);
+  return table;
 }
 
 Range PageTable::BytesIn(int64_t page, Range tokens) const {
@@ -97,8 +119,8 @@ absl::StatusOr<PageTable> PageTable::Extended(int64_t length, int64_t appended, 
       first_new < end ? scheduler.admission.load().kept : std::vector<int64_t>();
   for (int64_t page = first_new; page < end; ++page) {
     const int rank = copies && page == last ? At(last)->rank() : next.RankFor(page, kept, growth);
-    RETURN_IF_ERROR(scheduler.admission.CheckPages(rank, growth.bytes[rank] += page_bytes_));
-    ASSIGN_OR_RETURN(std::shared_ptr<Page> made, slabs_->NewPage(rank, page_bytes_));
+    ASSIGN_OR_RETURN(std::shared_ptr<Page> made,
+                     slabs_->NewPage(rank, page_bytes_, scheduler.admission, growth));
     Leaf& leaf = next.OwnLeaf(page);
     leaf.resize(page % kLeafPages);
     leaf.push_back(std::move(made));

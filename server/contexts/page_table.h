@@ -22,9 +22,6 @@ class PageTable {
 
   // `slabs` must outlive it.
   PageTable(Slabs& slabs, int64_t page_tokens, int64_t token_bytes);
-  // With the pages that hold `tokens`. The earlier ones are evicted.
-  PageTable(Slabs& slabs, int64_t page_tokens, int64_t token_bytes, Range tokens,
-            std::span<const std::shared_ptr<Slabs::Page>> pages);
   PageTable(const PageTable&) = default;
   PageTable(PageTable&&) = default;
   PageTable& operator=(PageTable&&) = default;  // Only to one that has been moved from.
@@ -34,10 +31,21 @@ class PageTable {
   // How many of the first tokens it no longer has.
   int64_t evicted() const { return first_page_ * page_tokens_; }
   int64_t bytes() const;
+  bool HasPageThat(absl::FunctionRef<bool(const Slabs::Page&)> test) const;
   bool HasLostPages() const;
   // With how many of each one's bytes are this table's tokens.
-  void ForEachPage(
-      absl::FunctionRef<void(const std::shared_ptr<Slabs::Page>&, int64_t)> visit) const;
+  void ForEachPage(absl::FunctionRef<void(const std::shared_ptr<Slabs::Page>&, int64_t)> visit,
+                   int64_t skipped = 0) const;
+
+  // How many of its first pages `base` has too.
+  int64_t PagesSharedWith(const PageTable& base) const;
+  // An order in which tables that share many are neighbours.
+  bool Precedes(const PageTable& other) const { return leaves_ < other.leaves_; }
+  // Whether it has so many pages from a token on, and of the size of those of `like`.
+  bool CanLend(const PageTable& like, int64_t token, int64_t pages) const;
+  // A table of `tokens`, with the earlier ones evicted. It ends with `pages`, and has this table's
+  // before those.
+  PageTable Spliced(Range tokens, std::span<const std::shared_ptr<Slabs::Page>> pages) const;
 
   // `length` is 0, or from evicted() to length().
   PageTable Prefix(int64_t length) const;

@@ -44,23 +44,10 @@ class Sender {
   }
 
   absl::Status SendTables() {
-    for (const std::string& id : contexts_.Ids()) {
+    for (state::v1::Context& context : contexts_.Records()) {
       Record record;
-      contexts_.Inspect(id, [&](const ContextState& from) {
-        state::v1::Context& to = *record.mutable_context();
-        to.set_id(from.id);
-        to.set_owner(from.owner);
-        *to.mutable_spec() = from.spec;
-        to.set_length(from.table.length());
-        to.set_evicted(from.table.evicted());
-        from.table.ForEachPage(
-            [&](const PageIo::Page& page, int64_t) { to.add_pages(page->serial()); });
-        to.set_version(from.version);
-        to.set_kept_length(from.kept_length);
-        to.mutable_retry_keys()->Assign(from.retry_keys.begin(), from.retry_keys.end());
-        to.set_retry_length(from.retry_length);
-      });
-      if (record.has_context()) RETURN_IF_ERROR(write_(std::move(record)));
+      *record.mutable_context() = std::move(context);
+      RETURN_IF_ERROR(write_(std::move(record)));
     }
     Record last;
     last.mutable_end();
@@ -135,31 +122,20 @@ class Receiver {
   }
 
   absl::Status Take(const state::v1::Context& from) {
-    v1::ContextSpec spec = from.spec();
-    spec.set_ttl_seconds(std::min(spec.ttl_seconds(), contexts_.ttl_seconds()));
-    ASSIGN_OR_RETURN(spec, contexts_.Complete(spec));
-    const int64_t page_tokens = spec.page_tokens(), token_bytes = ShapeOf(spec).token_bytes();
-    if (from.evicted() < 0 || from.evicted() > from.length() || from.length() > kMaxTokens ||
-        from.evicted() % page_tokens != 0 ||
-        from.pages_size() != CeilDiv(from.length() - from.evicted(), page_tokens))
-      return Invalid("a context's pages do not match its length");
-    std::vector<PageIo::Page> pages;
-    for (int64_t left = from.length() - from.evicted(); const int64_t name : from.pages()) {
-      const PageIo::Page& page = pages.emplace_back(pages_[name]);
-      if (!page || page->bytes() != page_tokens * token_bytes ||
-          page->filled() < std::min(left, page_tokens) * token_bytes)
-        return Invalid("some of a context's tokens did not come");
-      left -= page_tokens;
-    }
-    received_.push_back(
-        {from.id(),
-         from.owner(),
-         spec,
-         {contexts_.slabs(), page_tokens, token_bytes, {from.evicted(), from.length()}, pages},
-         from.version(),
-         from.kept_length(),
-         {from.retry_keys().begin(), from.retry_keys().end()},
-         from.retry_length()});
+    const auto find_base = [&](const std::string& id) {
+      const auto found = indices_.find(id);
+      return found == indices_.end() ? nullptr : &received_[found->second].table;
+    };
+    const auto find_page = [&](int64_t name, int64_t) { return pages_[name]; };
+    ASSIGN_OR_RETURN(ContextState context, FromRecord(from, contexts_.ttl_seconds(),
+                                                      contexts_.slabs(), {find_base, find_page}));
+    bool is_whole = true;
+    context.table.ForEachPage(
+        [&](const PageIo::Page& page, int64_t bytes) { is_whole &= page->filled() >= bytes; },
+        /*skipped=*/std::max<int64_t>(from.shared_pages() - 1, 0));
+    if (!is_whole) return Invalid("some of a context's tokens did not come");
+    indices_[context.id] = received_.size();
+    received_.push_back(std::move(context));
     return absl::OkStatus();
   }
 
@@ -192,6 +168,7 @@ class Receiver {
   KeepWaiting keep_waiting_;
   absl::flat_hash_map<int64_t, PageIo::Page> pages_;  // By the records' names.
   std::vector<ContextState> received_;
+  absl::flat_hash_map<std::string, size_t> indices_;  // In received_, by id.
   PageIo io_;
 };
 

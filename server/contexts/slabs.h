@@ -1,41 +1,57 @@
 #ifndef RINGFOLD_SERVER_CONTEXTS_SLABS_H_
 #define RINGFOLD_SERVER_CONTEXTS_SLABS_H_
 
+#include <array>
 #include <atomic>
+#include <cstdint>
+#include <list>
 #include <memory>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
 
-#include "server/contexts/free_ranges.h"
+#include "server/contexts/holder.h"
 #include "server/scheduler/scheduler.h"
 
 namespace ringfold {
 
-// What lies where in the workers' slabs. The workers keep no account of their own, so one that
-// comes back with its slab, under any rank, has all its pages again. Thread-safe.
+// What lies where in the workers' slabs, and in the vaults. The workers keep no account of their
+// own, so one that comes back with its slab, under any rank, has all its pages again. Thread-safe,
+// except that holders and places change while an epoch is adopted, when only Locate may read them.
 class Slabs {
-  struct Space;
-
  public:
-  // It holds its range until it is destroyed, and Flush is called.
+  struct Options {
+    bool has_copies = true;         // Whether other hosts keep copies, and the journal.
+    const Vault* folder = nullptr;  // The state folder's, which must outlive it.
+    std::string folder_name;
+  };
+
+  // Kernels read a page at its home, in a slab. Its copies are in vaults: that of a worker which
+  // does not end with its home, if there is one, and the state folder's.
+  enum Role : uint8_t { kHome, kPeer, kFolder };
+  static constexpr std::array kRoles = {kHome, kPeer, kFolder};
+
+  struct Place {
+    Site site;
+    int64_t offset = 0;
+  };
+
+  // It holds its places until it is destroyed, and Flush is called.
   class Page {
    public:
-    Page(Slabs& slabs, std::shared_ptr<Space> space, Range range, int64_t bytes)
-        : slabs_(slabs),
-          space_(std::move(space)),
-          range_(range),
-          bytes_(bytes),
-          serial_(slabs.serials_++) {}
+    Page(Slabs& slabs, int64_t bytes) : slabs_(slabs), bytes_(bytes), serial_(slabs.serials_++) {}
     Page(const Page&) = delete;
     Page& operator=(const Page&) = delete;
     ~Page();
 
-    // In the present epoch. It is -1 once the slab is gone.
-    int rank() const;
+    bool Has(Role role) const { return holders_[role] != nullptr && holders_[role]->site; }
+    // Of its home, which it must have.
+    int rank() const { return holders_[kHome]->site.rank; }
     // As in ContextPages.
     int64_t Id(int world) const;
-    int64_t offset() const { return range_.begin; }
+    // By role.
+    std::array<Place, kRoles.size()> Locate() const;
     int64_t bytes() const { return bytes_; }
     // No other page has had it.
     int64_t serial() const { return serial_; }
@@ -52,41 +68,69 @@ class Slabs {
     // Call it once admission has kept its bytes. They are given back when it is destroyed.
     void Keep();
 
+    // For a page that a journal names. Returns false if the place is not free.
+    bool Claim(Role role, Holder& holder, int64_t offset);
+    // Exchanges a place with a page from NewTwin.
+    void Exchange(Role role, Page& twin);
+
    private:
+    friend class Slabs;
+
+    Range RangeAt(int64_t offset) const;
+
     Slabs& slabs_;
-    const std::shared_ptr<Space> space_;
-    const Range range_;
+    std::array<Holder*, kRoles.size()> holders_ = {};
+    std::array<int64_t, kRoles.size()> offsets_ = {};
     const int64_t bytes_, serial_;
     int64_t filled_ = 0;
     std::atomic<int64_t> rewrites_ = 0;
     bool is_kept_ = false;
   };
 
-  // Call it for each epoch, while no step is under way. Returns whether a slab has gone.
-  bool Adopt(const std::shared_ptr<Scheduler>& scheduler);
+  explicit Slabs(Options options) : options_(std::move(options)) {}
 
-  absl::StatusOr<std::shared_ptr<Page>> NewPage(int rank, int64_t bytes);
-  // Frees the pages that were destroyed. Each worker hears of its own in one message.
+  // With all its copies. It adds their bytes to `growth`.
+  absl::StatusOr<std::shared_ptr<Page>> NewPage(int rank, int64_t bytes, const Admission& admission,
+                                                Growth& growth);
+  // Frees the pages that were destroyed. Each worker hears of its own in one message. Between
+  // epochs it frees none, since the journal may still name them.
   void Flush();
 
+  // The rest adopts an epoch, in this order, while no step is under way.
+
+  // By rank, and then the state folder.
+  std::vector<Site> SitesIn(const Epoch& epoch) const;
+  // Recognises the holders by their names and stamps. Returns whether any has gone, or is new.
+  bool Enrol(const Epoch& epoch, std::span<const std::string> stamps);
+  // In the order of their sites.
+  const std::vector<Holder*>& holders() const { return holders_; }
+  // Those that keep the journal.
+  std::vector<Site> Keepers() const;
+  // Tells admission what is kept, and the holders what is not.
+  void Announce(Scheduler& scheduler);
+  bool Wants(Role role) const;
+  // A page that is kept, with just one place: for a role that `page` lacks.
+  absl::StatusOr<std::shared_ptr<Page>> NewTwin(const Page& page, Role role, Admission& admission);
+  // Once the journal names only pages that exist.
+  void Settle(const std::shared_ptr<Scheduler>& scheduler);
+
  private:
-  struct Space {
-    Space(std::string name, int64_t bytes) : name(std::move(name)), free(bytes) {}
+  // For a home or a peer: the emptiest of those with room that are furthest from `other`.
+  Holder& Choose(Role role, const Holder* other, int64_t bytes, const Admission& admission,
+                 const Growth& growth) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+  absl::Status Put(Page& page, Role role, Holder& holder, const Admission& admission,
+                   Growth& growth) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-    const std::string name;
-    std::atomic<int> rank = -1;
-    // The mutex guards the rest.
-    FreeRanges free;
-    int64_t kept_bytes = 0;
-    std::vector<Range> released;
-    int64_t released_bytes = 0;
-  };
-
+  const Options options_;
   std::atomic<int64_t> serials_ = 0;
-  absl::Mutex mutex_;
-  std::weak_ptr<Scheduler> scheduler_ ABSL_GUARDED_BY(mutex_);
-  std::vector<std::shared_ptr<Space>> by_rank_ ABSL_GUARDED_BY(mutex_);
-  std::vector<std::shared_ptr<Space>> unflushed_ ABSL_GUARDED_BY(mutex_);
+  std::vector<Holder*> holders_;
+  bool has_peers_ = false;
+
+  mutable absl::Mutex mutex_;  // Also for the holders' spaces and counts.
+  // With those that are gone, since pages still point to them.
+  std::list<Holder> all_ ABSL_GUARDED_BY(mutex_);
+  std::weak_ptr<Scheduler> settled_ ABSL_GUARDED_BY(mutex_);
+  bool has_released_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace ringfold

@@ -5,13 +5,14 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <array>
 #include <cerrno>
 #include <cstdio>
+#include <ranges>
 
 #include "absl/cleanup/cleanup.h"
-#include "absl/crc/crc32c.h"
 #include "absl/time/clock.h"
+#include "server/common/secrets.h"
+#include "server/contexts/frame.h"
 #include "server/contexts/records.h"
 #include "server/telemetry/log.h"
 
@@ -22,11 +23,6 @@ constexpr std::string_view kFirstLine = "ringfold state 1\n";
 constexpr uint32_t kMostRecordBytes = 16 << 20;
 
 using File = std::unique_ptr<FILE, int (*)(FILE*)>;
-using Frame = std::array<uint32_t, 2>;
-
-Frame FrameOf(std::string_view bytes) {
-  return {static_cast<uint32_t>(bytes.size()), static_cast<uint32_t>(absl::ComputeCrc32c(bytes))};
-}
 
 absl::Status Failure(std::string_view verb, const std::string& path) {
   const std::string why = std::generic_category().message(errno);
@@ -49,7 +45,26 @@ absl::StatusOr<std::unique_ptr<StateFolder>> StateFolder::Open(const std::string
     RETURN_IF_ERROR(keep_waiting());
     absl::SleepFor(absl::Milliseconds(50));
   }
-  return std::unique_ptr<StateFolder>(new StateFolder(path, std::move(folder)));
+  ASSIGN_OR_RETURN(
+      Vault vault, Vault::Open([&](int index) -> absl::StatusOr<Descriptor> {
+        Descriptor file(openat(folder.get(), Vault::kFiles[index],
+                               O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, S_IRUSR | S_IWUSR));
+        if (file && fchmod(file.get(), S_IRUSR | S_IWUSR) == 0) return file;
+        return Invalid(
+            "--state-dir: ",
+            Failure("write", std::filesystem::path(path) / Vault::kFiles[index]).message());
+      }));
+  return std::unique_ptr<StateFolder>(new StateFolder(path, std::move(folder), std::move(vault)));
+}
+
+std::string StateFolder::VaultName() {
+  const std::string boot = BootId();
+  return "folder-" + (boot.empty() ? RandomHex(16) : boot);
+}
+
+// The copies go last, so that no journal is left which names them.
+void StateFolder::RemoveVault() const {
+  for (const char* name : std::views::reverse(Vault::kFiles)) unlinkat(folder_.get(), name, 0);
 }
 
 bool StateFolder::has_contexts() const { return access(file_.c_str(), F_OK) == 0; }
@@ -64,13 +79,13 @@ absl::Status StateFolder::Restore(Contexts& contexts, Scheduler& scheduler,
   };
   const auto read = [&]() -> absl::StatusOr<Record> {
     RETURN_IF_ERROR(keep_waiting());
-    Frame frame{};
-    if (!fill(frame.data(), sizeof(frame))) return absl::DataLossError("it is truncated");
-    if (frame[0] > kMostRecordBytes) return absl::DataLossError("it is damaged");
-    bytes.resize(frame[0]);
+    Frame frame;
+    if (!fill(&frame, sizeof(frame))) return absl::DataLossError("it is truncated");
+    if (frame.size > kMostRecordBytes) return absl::DataLossError("it is damaged");
+    bytes.resize(frame.size);
     if (!fill(bytes.data(), bytes.size())) return absl::DataLossError("it is truncated");
     Record record;
-    if (FrameOf(bytes) == frame && record.ParseFromString(bytes)) return record;
+    if (Frame::Of(bytes) == frame && record.ParseFromString(bytes)) return record;
     return absl::DataLossError("it is damaged");
   };
   absl::Status status = fill(bytes.data(), bytes.size()) && bytes == kFirstLine
@@ -101,7 +116,8 @@ absl::Status StateFolder::Store(Contexts& contexts, Epoch& epoch, KeepWaiting ke
   const auto write = [&](const Record& record) -> absl::Status {
     RETURN_IF_ERROR(keep_waiting());
     const std::string bytes = record.SerializeAsString();
-    RETURN_IF_ERROR(put(FrameOf(bytes).data(), sizeof(Frame)));
+    const Frame frame = Frame::Of(bytes);
+    RETURN_IF_ERROR(put(&frame, sizeof(frame)));
     return put(bytes.data(), bytes.size());
   };
   contexts.Freeze(true);  // So that the file has no page that is freed meanwhile, and fits again.

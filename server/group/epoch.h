@@ -25,6 +25,8 @@ class Member {
   virtual const rpc::Hello& hello() const = 0;
   // Whether the coordinator started it.
   virtual bool is_local() const = 0;
+  // Where the coordinator sees it. Empty for one that it started.
+  virtual std::string host() const { return ""; }
   // Never blocks. A failure shows as the member leaving.
   virtual void Send(rpc::JoinResponse order) = 0;
   // Ends its membership, without waiting for the worker.

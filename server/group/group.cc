@@ -8,6 +8,7 @@
 #include "absl/strings/str_join.h"
 #include "engine/base/status.h"
 #include "engine/base/util.h"
+#include "proto/rpc.h"
 #include "server/common/await.h"
 #include "server/common/hardware_messages.h"
 #include "server/telemetry/log.h"
@@ -16,6 +17,7 @@ namespace ringfold {
 namespace {
 
 constexpr double kWatchSeconds = 0.25;
+constexpr double kRejoinSeconds = 1;  // For sound workers, after an epoch.
 // A worker takes or gives a chunk at once, unless it is planning millions of sequences.
 constexpr double kAnswerFactor = 5;  // Times GroupOptions::progress_seconds.
 
@@ -35,7 +37,10 @@ absl::StatusOr<std::vector<KernelTraits>> CommonKernels(const Epoch& epoch) {
 }  // namespace
 
 Group::Group(GroupOptions options, Metrics& metrics, StartWorkload start)
-    : options_(std::move(options)), metrics_(metrics), start_(std::move(start)) {
+    : options_(std::move(options)),
+      metrics_(metrics),
+      start_(std::move(start)),
+      spares_wait_until_(Now() + options_.silence_seconds / 2) {
   former_ = std::thread(&Group::FormEpochs, this);
   watchdog_ = std::thread(&Group::Watch, this);
 }
@@ -71,7 +76,15 @@ absl::Status Group::Enrol(const std::shared_ptr<Member>& member) {
       members_, member->is_local(), [](const MemberState& s) { return s.member->is_local(); });
   const int room =
       member->is_local() ? options_.local_workers : options_.world - options_.local_workers;
+  const auto has_its_slab = [&](const MemberState& joined) {
+    return joined.member->hello().slab() == member->hello().slab();
+  };
+  if (workload_ && epoch_->status().ok() && std::ranges::none_of(members_, has_its_slab))
+    return absl::AbortedError("the group is full");
   if (epoch_ || alike == room) return absl::UnavailableError("the group is full");
+  // It must not take the place of a worker that is only restarting, and still has its pages.
+  if (member->hello().is_spare() && Now() < spares_wait_until_)
+    return absl::UnavailableError("the group waits for its former workers");
   members_.push_back({member, Now()});
   std::ranges::stable_sort(members_, {}, [](const MemberState& joined) {
     return std::tuple<std::string_view, int>(joined.member->hello().host(),
@@ -213,6 +226,7 @@ void Group::FormEpochs() ABSL_NO_THREAD_SAFETY_ANALYSIS {
 
     const bool was_planned = !std::exchange(leaver_, "").empty();
     last_fault_ = epoch->status();
+    spares_wait_until_ = Now() + (was_planned ? kRejoinSeconds : options_.silence_seconds / 2);
     members_.clear();
     workload_.reset();
     epoch_.reset();
@@ -247,6 +261,11 @@ absl::StatusOr<Capabilities> Group::Connect(Epoch& epoch) {
   ASSIGN_OR_RETURN(offered.kernels, CommonKernels(epoch));
   *order.mutable_assign()->mutable_kernels() = ToMessages(offered.kernels);
   order.mutable_assign()->set_world(epoch.world());
+  for (int rank = 0; rank < epoch.world(); ++rank) {
+    const HostPort at{epoch.member(rank).host()};
+    if (order.assign().remote_host().empty() || (!at.host.empty() && !at.IsLoopback()))
+      order.mutable_assign()->set_remote_host(at.host);
+  }
   for (int rank = 0; rank < epoch.world(); ++rank) {
     metrics_.ranks[rank].vendor_kernel_disabled.Set(
         epoch.member(rank).hello().vendor_kernel_disabled() ? 1 : 0);

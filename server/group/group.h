@@ -67,7 +67,8 @@ class Group {
   Group(GroupOptions options, Metrics& metrics, StartWorkload start);
   ~Group();
 
-  // What the listener for workers calls: Enrol once, Hear for each message, and then Leave.
+  // What the listener for workers calls: Enrol once, Hear for each message, and then Leave. A
+  // worker that gets ABORTED is a spare: the group is ready without its slab.
   absl::Status Enrol(const std::shared_ptr<Member>& member);
   void Hear(const Member& member, const rpc::JoinRequest& event);
   void Leave(const Member& member);
@@ -110,6 +111,7 @@ class Group {
 
   mutable absl::Mutex mutex_;
   v1::GroupState state_ ABSL_GUARDED_BY(mutex_) = v1::GROUP_STATE_FORMING;
+  double spares_wait_until_ ABSL_GUARDED_BY(mutex_);
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   std::vector<MemberState> members_ ABSL_GUARDED_BY(mutex_);  // In the order of their ranks.
   std::shared_ptr<Epoch> epoch_ ABSL_GUARDED_BY(mutex_);

@@ -1,7 +1,6 @@
 #include "server/group/supervisor.h"
 
 #include <spawn.h>
-#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -14,13 +13,11 @@
 
 #include "absl/strings/str_cat.h"
 #include "engine/base/util.h"
-#include "server/common/secrets.h"
 
 namespace ringfold {
 namespace {
 
 constexpr char kParentVariable[] = "RINGFOLD_SUPERVISOR_PID";
-constexpr char kSlabVariable[] = "RINGFOLD_SLAB";
 constexpr absl::Duration kReapPeriod = absl::Milliseconds(100);
 constexpr double kLeastRestartSeconds = 1;  // Between two starts in one slot.
 // A coordinator cannot kill another host's frozen worker, so its supervisor does, soon after the
@@ -42,7 +39,6 @@ std::vector<char*> Pointers(std::vector<std::string>& strings) {
 
 Supervisor::Supervisor(Options options)
     : options_(std::move(options)),
-      name_(RandomHex(16)),
       slabs_(options_.count),
       slots_(options_.count),
       thread_(&Supervisor::Run, this) {}
@@ -76,9 +72,8 @@ absl::Status Supervisor::Drain(KeepWaiting keep_waiting) {
 
 bool Supervisor::IsDraining() { return told_to_drain; }
 
-std::string Supervisor::SlabName() {
-  const char* name = std::getenv(kSlabVariable);
-  return name == nullptr ? "" : name;
+SlabFiles Supervisor::TakeSlabFiles() {
+  return SlabFiles(Descriptor(std::getenv(kParentVariable) == nullptr ? -1 : kSlabSocket));
 }
 
 void Supervisor::BindToSupervisor() {
@@ -140,19 +135,18 @@ void Supervisor::Start(int index) {
   // Of two entries with one name, getenv finds the first.
   std::vector<std::string> environment = options_.environment;
   environment.push_back(absl::StrCat(kParentVariable, "=", getpid()));
-  environment.push_back(absl::StrCat(kSlabVariable, "=", name_, "-", index));
   for (char** entry = environ; *entry != nullptr; ++entry) environment.emplace_back(*entry);
 
-  if (!slabs_[index]) slabs_[index] = Descriptor(memfd_create("pages", MFD_CLOEXEC));
-  if (!slabs_[index]) {
+  const Descriptor slab = slabs_[index].Connect();
+  if (!slab) {
     slots_[index].started = Now();
-    return options_.on_exit(absl::ErrnoToStatus(errno, "cannot make a file for pages"));
+    return options_.on_exit(absl::ErrnoToStatus(errno, "cannot make a socket for pages"));
   }
   posix_spawn_file_actions_t files;
   posix_spawn_file_actions_init(&files);
   posix_spawn_file_actions_adddup2(&files, STDERR_FILENO, STDOUT_FILENO);  // Libraries print there.
-  posix_spawn_file_actions_adddup2(&files, slabs_[index].get(), kSlabFile);
-  posix_spawn_file_actions_addclosefrom_np(&files, kSlabFile + 1);
+  posix_spawn_file_actions_adddup2(&files, slab.get(), kSlabSocket);
+  posix_spawn_file_actions_addclosefrom_np(&files, kSlabSocket + 1);
   posix_spawnattr_t attributes;
   posix_spawnattr_init(&attributes);
   sigset_t none;

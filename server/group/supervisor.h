@@ -10,8 +10,8 @@
 
 #include "absl/status/status.h"
 #include "absl/synchronization/mutex.h"
-#include "proto/local.h"
 #include "server/common/await.h"
+#include "server/group/slab_store.h"
 
 namespace ringfold {
 
@@ -21,9 +21,12 @@ inline constexpr char kSecretVariable[] = "RINGFOLD_JOIN_SECRET";
 // The exit status of a worker that starting again would not help.
 inline constexpr int kHopelessExit = 78;
 
+// A worker's socket to its slot's SlabStore, and the last descriptor that it inherits.
+inline constexpr int kSlabSocket = 3;
+
 // Keeps one host's workers running: copies of this program, started again when they exit. They end
-// with the supervisor, and with its process if that is killed. It holds a file in memory for each
-// slot's pages, so that those outlive the slot's workers. Thread-safe.
+// with the supervisor, and with its process if that is killed. It has a SlabStore for each slot.
+// Thread-safe.
 class Supervisor {
  public:
   struct Options {
@@ -48,9 +51,8 @@ class Supervisor {
   static void BindToSupervisor();
   // In a worker: whether its supervisor is draining.
   static bool IsDraining();
-  // In a worker: the name of its slot's file, which it has as kSlabFile. Empty if it has none.
-  static std::string SlabName();
-  static constexpr int kSlabFile = 3;
+  // In a worker, once.
+  static SlabFiles TakeSlabFiles();
 
  private:
   struct Slot {
@@ -64,8 +66,7 @@ class Supervisor {
   void Start(int index) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const Options options_;
-  const std::string name_;
-  std::vector<Descriptor> slabs_;  // By slot.
+  std::vector<SlabStore> slabs_;  // By slot.
   absl::Mutex mutex_;
   std::vector<Slot> slots_ ABSL_GUARDED_BY(mutex_);
   bool draining_ ABSL_GUARDED_BY(mutex_) = false;

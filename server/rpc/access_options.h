@@ -9,7 +9,7 @@ namespace ringfold {
 struct AccessOptions {
   std::string tls_cert, tls_key;
   std::string tls_client_ca;  // Makes TLS mutual.
-  std::string token_file;
+  std::string token_file, operator_token_file;
   bool allow_unauthenticated = false;  // Beyond loopback.
 
   bool authenticates() const { return !tls_client_ca.empty() || !token_file.empty(); }

@@ -64,14 +64,28 @@ class AttentionService final : public Base {
     return Serve<Kind::kBackward, v1::BackwardStreamRequest, v1::BackwardStreamResponse>(*context);
   }
 
-  grpc::Status GetStatus(grpc::ServerContext* context, const v1::GetStatusRequest*,
+  grpc::Status GetStatus(grpc::ServerContext* context, const v1::GetStatusRequest* request,
                          v1::GetStatusResponse* response) override {
-    const absl::Status status = front_.gate.Identify(*context).status();
-    if (status.ok()) *response = front_.coordinator.Status();
-    return ToGrpc(status);
+    const absl::StatusOr<Viewer> viewer = ViewerOf(*context);
+    if (!viewer.ok()) return ToGrpc(viewer.status());
+    *response = front_.coordinator.Status();
+    if (!request->omit_calls()) front_.coordinator.calls().Describe(*viewer, *response);
+    return grpc::Status::OK;
+  }
+
+  grpc::Status CancelCall(grpc::ServerContext* context, const v1::CancelCallRequest* request,
+                          v1::CancelCallResponse*) override {
+    const absl::StatusOr<Viewer> viewer = ViewerOf(*context);
+    return ToGrpc(viewer.ok() ? front_.coordinator.calls().Cancel(*viewer, request->id())
+                              : viewer.status());
   }
 
  private:
+  absl::StatusOr<Viewer> ViewerOf(const grpc::ServerContextBase& context) const {
+    ASSIGN_OR_RETURN(std::string credential, front_.gate.Identify(context));
+    return Viewer{std::move(credential), front_.gate.IsOperator(context)};
+  }
+
   template <Kind kMethod, typename Request, typename Response>
   absl::Status ServeUnary(grpc::ServerContext& context, const Request& request,
                           Response& response) {
@@ -84,6 +98,7 @@ class AttentionService final : public Base {
       RETURN_IF_ERROR(caller.status());
       rpc::JobSpec spec;
       *HeaderIn<kMethod>(spec).mutable_options() = request.options();
+      AddTraceContext(context, ReportingOf(spec));
       RETURN_IF_ERROR(call.Load(request.tensors(), *HeaderIn<kMethod>(spec).mutable_tensors()));
       return spec;
     };

@@ -94,7 +94,7 @@ class ContextService final
   grpc::Status ListContexts(grpc::ServerContext* context, const v1::ListContextsRequest* request,
                             v1::ListContextsResponse* response) override {
     return Manage(*context, *request, [&](const std::string& caller, KeepWaiting) {
-      *response = contexts_.List(caller);
+      ASSIGN_OR_RETURN(*response, contexts_.List(caller));
       return absl::OkStatus();
     });
   }

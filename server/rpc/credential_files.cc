@@ -9,8 +9,9 @@
 
 namespace ringfold {
 
-absl::StatusOr<std::vector<std::string>> ReadTokenFile(const std::string& path) {
-  ASSIGN_OR_RETURN(const std::string text, ReadSmallFile("--token-file", path));
+absl::StatusOr<std::vector<std::string>> ReadTokenFile(const std::string& path,
+                                                       std::string_view flag) {
+  ASSIGN_OR_RETURN(const std::string text, ReadSmallFile(flag, path));
   std::vector<std::string> tokens;
   int number = 0;
   for (const std::string_view line : absl::StrSplit(text, '\n')) {
@@ -18,7 +19,7 @@ absl::StatusOr<std::vector<std::string>> ReadTokenFile(const std::string& path) 
     const std::string_view token = absl::StripAsciiWhitespace(line);
     if (token.empty() || token.starts_with('#')) continue;
     if (!std::ranges::all_of(token, absl::ascii_isgraph)) {
-      return Invalid("--token-file: line ", number, " of ", Quote(path),
+      return Invalid(flag, ": line ", number, " of ", Quote(path),
                      " is not a token; expected printable ASCII without spaces");
     }
     tokens.emplace_back(token);

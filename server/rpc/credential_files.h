@@ -14,7 +14,8 @@
 namespace ringfold {
 
 // --token-file: a token to a line, with blank lines and # comments. It may hold none.
-absl::StatusOr<std::vector<std::string>> ReadTokenFile(const std::string& path);
+absl::StatusOr<std::vector<std::string>> ReadTokenFile(const std::string& path,
+                                                       std::string_view flag = "--token-file");
 
 // --tls-cert and --tls-key.
 absl::StatusOr<Identity> ReadIdentity(const std::string& certificate_path,

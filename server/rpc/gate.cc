@@ -15,17 +15,24 @@ namespace {
 
 constexpr int kReloadSeconds = 1;
 
+absl::StatusOr<std::string> DigestOfToken(const grpc::ServerContextBase& context) {
+  constexpr std::string_view kScheme = "Bearer ";
+  const auto header = context.client_metadata().find("authorization");
+  if (header == context.client_metadata().end())
+    return absl::UnauthenticatedError("the server needs a bearer token, and none was given");
+  const std::string_view given(header->second.data(), header->second.size());
+  if (!absl::StartsWithIgnoreCase(given, kScheme))
+    return absl::UnauthenticatedError("the authorization is not a bearer token");
+  return Digest(given.substr(kScheme.size()));
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Gate>> Gate::Open(const AccessOptions& options) {
-  std::unique_ptr<Gate> gate(new Gate(options.token_file));
+  std::unique_ptr<Gate> gate(new Gate(options));
   ASSIGN_OR_RETURN(gate->tls_, WatchTls(options));
-  if (!options.token_file.empty()) {
-    const absl::MutexLock lock(gate->mutex_);
-    RETURN_IF_ERROR(gate->ReadTokens());
-    if (gate->digests_.empty())
-      return Invalid("--token-file: ", Quote(options.token_file), " holds no token");
-  }
+  RETURN_IF_ERROR(gate->callers_.Open());
+  RETURN_IF_ERROR(gate->operators_.Open());
   return gate;
 }
 
@@ -40,28 +47,36 @@ absl::StatusOr<std::string> Gate::Identify(const grpc::ServerContextBase& contex
 }
 
 absl::StatusOr<std::string> Gate::CheckToken(const grpc::ServerContextBase& context) {
-  if (token_file_.empty()) return "";
-  constexpr std::string_view kScheme = "Bearer ";
-  const auto header = context.client_metadata().find("authorization");
-  if (header == context.client_metadata().end())
-    return absl::UnauthenticatedError("the server needs a bearer token, and none was given");
-  const std::string_view given(header->second.data(), header->second.size());
-  if (!absl::StartsWithIgnoreCase(given, kScheme))
-    return absl::UnauthenticatedError("the authorization is not a bearer token");
-  std::string digest = Digest(given.substr(kScheme.size()));
-
-  const absl::MutexLock lock(mutex_);
-  if (Now() - last_read_ > kReloadSeconds) {
-    if (const absl::Status status = ReadTokens(); !status.ok())
-      Log(LogLevel::kWarning, "keeping the last tokens", {{"reason", status.message()}});
-  }
-  if (!digests_.contains(digest)) return absl::UnauthenticatedError("the bearer token is wrong");
-  return digest;
+  if (!callers_.is_given()) return "";
+  ASSIGN_OR_RETURN(std::string digest, DigestOfToken(context));
+  if (callers_.Has(digest) || operators_.Has(digest)) return digest;
+  return absl::UnauthenticatedError("the bearer token is wrong");
 }
 
-absl::Status Gate::ReadTokens() {
+bool Gate::IsOperator(const grpc::ServerContextBase& context) {
+  return operators_.is_given() && operators_.Has(DigestOfToken(context).value_or(""));
+}
+
+absl::Status Gate::Tokens::Open() {
+  if (!is_given()) return absl::OkStatus();
+  const absl::MutexLock lock(mutex_);
+  RETURN_IF_ERROR(Read());
+  return digests_.empty() ? Invalid(flag_, ": ", Quote(path_), " holds no token")
+                          : absl::OkStatus();
+}
+
+bool Gate::Tokens::Has(const std::string& digest) {
+  const absl::MutexLock lock(mutex_);
+  if (is_given() && Now() - last_read_ > kReloadSeconds) {
+    if (const absl::Status status = Read(); !status.ok())
+      Log(LogLevel::kWarning, "keeping the last tokens", {{"reason", status.message()}});
+  }
+  return digests_.contains(digest);
+}
+
+absl::Status Gate::Tokens::Read() {
   last_read_ = Now();
-  ASSIGN_OR_RETURN(const std::vector<std::string> tokens, ReadTokenFile(token_file_));
+  ASSIGN_OR_RETURN(const std::vector<std::string> tokens, ReadTokenFile(path_, flag_));
   digests_.clear();
   for (const std::string& token : tokens) digests_.insert(Digest(token));
   return absl::OkStatus();

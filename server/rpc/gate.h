@@ -26,18 +26,36 @@ class Gate {
   // subject and names of its certificate, which has passed in the handshake.
   absl::StatusOr<std::string> Identify(const grpc::ServerContextBase& context);
 
+  // Whether the call has one of the operators' tokens.
+  bool IsOperator(const grpc::ServerContextBase& context);
+
  private:
-  explicit Gate(std::string token_file) : token_file_(std::move(token_file)) {}
+  // Thread-safe.
+  class Tokens {
+   public:
+    Tokens(std::string_view flag, std::string path) : flag_(flag), path_(std::move(path)) {}
+
+    bool is_given() const { return !path_.empty(); }
+    absl::Status Open();
+    bool Has(const std::string& digest);
+
+   private:
+    absl::Status Read() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+    const std::string flag_, path_;
+    absl::Mutex mutex_;
+    absl::flat_hash_set<std::string> digests_ ABSL_GUARDED_BY(mutex_);
+    double last_read_ ABSL_GUARDED_BY(mutex_) = 0;
+  };
+
+  explicit Gate(const AccessOptions& options)
+      : callers_("--token-file", options.token_file),
+        operators_("--operator-token-file", options.operator_token_file) {}
 
   absl::StatusOr<std::string> CheckToken(const grpc::ServerContextBase& context);
-  absl::Status ReadTokens() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  const std::string token_file_;
+  Tokens callers_, operators_;
   std::shared_ptr<grpc::ServerCredentials> tls_;
-
-  absl::Mutex mutex_;
-  absl::flat_hash_set<std::string> digests_ ABSL_GUARDED_BY(mutex_);
-  double last_read_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace ringfold

@@ -33,6 +33,7 @@ class RemoteMember final : public Member {
 
   const rpc::Hello& hello() const override { return hello_; }
   bool is_local() const override { return is_local_; }
+  std::string host() const override { return is_local_ ? "" : host_; }
 
   void Send(rpc::JoinResponse order) override {
     if (order.has_assign()) order.mutable_assign()->set_host(host_);

@@ -44,6 +44,11 @@ absl::StatusOr<Listener> Listen(const std::string& target,
   Listener listener;
   grpc::ServerBuilder builder;
   for (const auto& [name, value] : kTransportSettings) builder.AddChannelArgument(name, value);
+  // By default gRPC cancels a burst's calls from the thousandth on. Front has the limit, and says
+  // so.
+  for (const char* name :
+       {"grpc.server.max_pending_requests", "grpc.server.max_pending_requests_hard_limit"})
+    builder.AddChannelArgument(name, 1 << 16);
   builder.SetMaxReceiveMessageSize(options.max_message_bytes);
   // Keep some idle threads, so that a call does not begin by starting one.
   builder.SetSyncServerOption(grpc::ServerBuilder::MAX_POLLERS, 4);

@@ -20,11 +20,13 @@ grpc::ServerBidiReactor<Request, Response>* ServeStream(Front& front,
                                                         std::optional<double> idle_seconds,
                                                         HeaderIn header_in) {
   const auto call = std::make_shared<StreamCall<Request, Response>>(context, front.stall_seconds);
-  const auto serve = [&front, call, method, header_in](const absl::StatusOr<std::string>& caller) {
+  const auto serve = [&front, &context, call, method,
+                      header_in](const absl::StatusOr<std::string>& caller) {
     const auto read_spec = [&]() -> absl::StatusOr<rpc::JobSpec> {
       RETURN_IF_ERROR(caller.status());
       rpc::JobSpec spec;
       ASSIGN_OR_RETURN(header_in(spec), call->ReadHeader());
+      AddTraceContext(context, ReportingOf(spec));
       return spec;
     };
     ASSIGN_OR_RETURN(JobRecord record,

@@ -93,9 +93,16 @@ class RunningServer final : public Server {
     // Only the coordinator's own workers can open what it is lent.
     ASSIGN_OR_RETURN(regions_,
                      Regions::Open({options.shared_folder, options.borrows && !has_remote}));
+    // That file is written last, so it has all that a journal may have.
+    const bool restores = state_folder_ && state_folder_->has_contexts();
+    const Contexts::Options kept{
+        options.context_ttl_seconds,
+        {options.has_copies, state_folder_ ? &state_folder_->vault() : nullptr,
+         StateFolder::VaultName()},
+        /*recovers=*/!restores};
     coordinator_ = std::make_unique<Coordinator>(
         CoordinatorOptions{group, options.max_waiting, options.hardware, options.measure_hardware,
-                           options.stall_seconds, options.context_ttl_seconds},
+                           options.stall_seconds, kept, options.slow_step_seconds, options.tracer},
         *regions_);
 
     const std::string secret = RandomHex(32);
@@ -113,14 +120,13 @@ class RunningServer final : public Server {
     if (is_open && options.join_secret.empty())
       offered.push_back(NewHandOverService(options.advertised_host));
     Contexts& contexts = coordinator_->contexts();
-    const bool restores = state_folder_ && state_folder_->has_contexts();
-    contexts.Freeze(
-        restores);  // So that a client that is waiting is not told that its own is gone.
+    // So that a client that is waiting is not told that its own is gone.
+    contexts.Freeze(restores);
     ASSIGN_OR_RETURN(clients_,
                      Listen(address, offered, {gate_->tls(), kMaxMessageBytes + kMessageOverhead}));
     const std::string& host = options.advertised_host;
-    contexts.set_whereabouts({host.empty() ? "" : HostPort{host, clients_.address.port}.ToString(),
-                              successor, state_folder_ != nullptr});
+    contexts.set_whereabouts(
+        {host.empty() ? "" : HostPort{host, clients_.address.port}.ToString(), successor});
     if (hand_over_address_) {
       const bool is_own = host.empty() && !hand_over_address_->IsWildcard();
       ASSIGN_OR_RETURN(replicas_,
@@ -184,8 +190,13 @@ class RunningServer final : public Server {
     while ((coordinator_->busy() || contexts.count() > 0 || Now() < linger_until) &&
            Now() < deadline && goes_on().ok())
       absl::SleepFor(absl::Milliseconds(10));
-    if (const int64_t lost = contexts.count(); lost > 0)
-      Log(LogLevel::kError, "contexts lost, since the server is stopping", {{"contexts", lost}});
+    if (const int64_t left = contexts.count(); left > 0 && contexts.survive_restart()) {
+      Log(LogLevel::kWarning, "contexts left for the next start to recover", {{"contexts", left}});
+    } else if (left > 0) {
+      Log(LogLevel::kError, "contexts lost, since the server is stopping", {{"contexts", left}});
+    } else if (state_folder_) {
+      state_folder_->RemoveVault();
+    }
     // The last replies may still be on their way. A health watch never ends, hence the bound.
     if (!coordinator_->busy()) grace_seconds_ = std::clamp(deadline - Now(), grace_seconds_, 10.0);
   }

@@ -10,6 +10,7 @@
 #include "engine/strategy/hardware.h"
 #include "server/common/await.h"
 #include "server/rpc/access_options.h"
+#include "server/telemetry/tracer.h"
 
 namespace ringfold {
 
@@ -28,11 +29,14 @@ struct ServerOptions {
   // Where its contexts go when it stops, and where it takes other replicas'. Each is empty for
   // none.
   std::string hand_over_to, state_folder, hand_over_listen;
+  bool has_copies = true;  // Whether other hosts keep copies of pages, and the journal.
 
   Hardware hardware;  // Its memory limit, if any, lowers the workers' own.
   bool measure_hardware = true;
   int max_waiting = 1024;
   double stall_seconds = 60;
+  double slow_step_seconds = 0.25;
+  Tracer* tracer = nullptr;  // If any. It must outlive the server.
   double silence_seconds = 10;
   double progress_seconds = 12;
   double context_ttl_seconds = 3600;

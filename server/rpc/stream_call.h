@@ -28,6 +28,15 @@ inline absl::Status CheckContext(const grpc::ServerContextBase& context) {
                                     : absl::CancelledError("the client cancelled the call");
 }
 
+// A request that names no span of its caller's has that of the metadata, if any.
+inline void AddTraceContext(const grpc::ServerContextBase& context, v1::Reporting& reporting) {
+  if (!reporting.traceparent().empty()) return;
+  for (const auto& [name, value] : context.client_metadata()) {
+    if (name == "traceparent") reporting.set_traceparent(value.data(), value.size());
+    if (name == "tracestate") reporting.set_tracestate(value.data(), value.size());
+  }
+}
+
 // The requests on a client's stream, as a Call. It bounds how long the client may stall.
 template <typename Request, typename Response>
 class StreamCall final : public Call {

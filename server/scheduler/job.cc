@@ -1,6 +1,7 @@
 #include "server/scheduler/job.h"
 
 #include <algorithm>
+#include <array>
 #include <optional>
 #include <string>
 #include <utility>
@@ -23,6 +24,14 @@ std::vector<TensorInfo> Chunked(const Request& request) {
   return tensors;
 }
 
+int64_t InputBytes(const Request& request) {
+  constexpr int64_t kMost = int64_t{1} << 61;  // A header may name any size.
+  int64_t bytes = 0;
+  for (const TensorInfo& tensor : request.tensors)
+    bytes = std::min(kMost, bytes + std::min(kMost, tensor.bytes()));
+  return bytes;
+}
+
 class Job {
  public:
   Job(const JobContext& context, const rpc::JobSpec& spec, const Request& request, Call& call,
@@ -41,12 +50,16 @@ class Job {
     RETURN_IF_ERROR(CheckSizeFromHeader());
     ASSIGN_OR_RETURN(regions_, Transfers::Check(request_, context_.side_channels));
     ASSIGN_OR_RETURN(planning_, context_.planning.Reserve({PlanningBytes()}, *this));
-    RETURN_IF_ERROR(Timed(&Job::ReceiveDescriptors, seconds_.upload));
-    RETURN_IF_ERROR(Timed(&Job::MakePlan, seconds_.plan));
-    RETURN_IF_ERROR(Timed(&Job::Admit, seconds_.queue));
-    absl::Status status = Timed(&Job::Upload, seconds_.upload);
-    if (status.ok()) status = Timed(&Job::Compute, seconds_.compute);
-    if (status.ok()) status = Timed(&Job::Download, seconds_.download);
+    if (!request_.checked.descriptors.empty())
+      RETURN_IF_ERROR(Timed(&Job::ReceiveDescriptors, v1::CALL_PHASE_UPLOAD));
+    RETURN_IF_ERROR(Timed(&Job::MakePlan, v1::CALL_PHASE_PLAN));
+    RETURN_IF_ERROR(Timed(&Job::Admit, v1::CALL_PHASE_QUEUE));
+    absl::Status status = Timed(&Job::Upload, v1::CALL_PHASE_UPLOAD);
+    if (status.ok()) {
+      status = Timed(&Job::Compute, v1::CALL_PHASE_COMPUTE);
+      SplitOffTurns();
+    }
+    if (status.ok()) status = Timed(&Job::Download, v1::CALL_PHASE_DOWNLOAD);
     if (!absl::IsUnavailable(status) || context_.epoch.status().ok() ||
         context_.sequencer.interrupted().value_or(id_) != id_)
       return status;
@@ -58,12 +71,16 @@ class Job {
       record_.routed_bytes = transfers_->routed_bytes();
       summary_.set_path(transfers_->path());
     }
+    std::array<double, v1::CallPhase_ARRAYSIZE> seconds = {};
+    for (const JobRecord::Stretch& stretch : record_.stretches)
+      seconds.at(stretch.phase) += stretch.end - stretch.begin;
     v1::Phases& phases = *summary_.mutable_phases();
-    phases.set_plan(seconds_.plan);
-    phases.set_queue(seconds_.queue);
-    phases.set_upload(seconds_.upload);
-    phases.set_compute(seconds_.compute);
-    phases.set_download(seconds_.download);
+    phases.set_plan(seconds[v1::CALL_PHASE_PLAN]);
+    phases.set_queue(seconds[v1::CALL_PHASE_QUEUE]);
+    phases.set_upload(seconds[v1::CALL_PHASE_UPLOAD]);
+    phases.set_turn(seconds[v1::CALL_PHASE_TURN]);
+    phases.set_compute(seconds[v1::CALL_PHASE_COMPUTE]);
+    phases.set_download(seconds[v1::CALL_PHASE_DOWNLOAD]);
   }
 
   // The job is its own KeepWaiting.
@@ -73,11 +90,19 @@ class Job {
   }
 
  private:
-  absl::Status Timed(absl::Status (Job::*phase)(), double& seconds) {
-    const double start = Now();
-    absl::Status status = (this->*phase)();
-    seconds += Now() - start;
+  absl::Status Timed(absl::Status (Job::*work)(), v1::CallPhase phase) {
+    call_.Enter(phase, input_bytes_);
+    const double begin = Now();
+    absl::Status status = (this->*work)();
+    record_.stretches.push_back({phase, begin, Now()});
     return status;
+  }
+
+  void SplitOffTurns() {
+    const JobRecord::Stretch whole = record_.stretches.back();
+    const double cut = std::max(whole.begin, whole.end - record_.turns.own_seconds);
+    record_.stretches.back() = {v1::CALL_PHASE_TURN, whole.begin, cut};
+    record_.stretches.push_back({v1::CALL_PHASE_COMPUTE, cut, whole.end});
   }
 
   // Planning takes memory for each sequence, so first refuse what is plainly out of reach. Some
@@ -238,10 +263,12 @@ class Job {
     return context_.sequencer.Run(
         id_, subgroup_, plan_.estimate,
         [&](double fraction) {
+          call_.Enter(record_.turns.is_waiting ? v1::CALL_PHASE_TURN : v1::CALL_PHASE_COMPUTE,
+                      input_bytes_);
           if (request_.reporting.progress()) call_.Report(fraction);
           return call_.Check();
         },
-        summary_, transfers_->riders());
+        summary_, record_.turns, transfers_->riders());
   }
 
   absl::Status Download() { return transfers_->Download(); }
@@ -251,9 +278,7 @@ class Job {
   Call& call_;
   JobRecord& record_;
   v1::Summary& summary_;
-  struct {
-    double plan = 0, queue = 0, upload = 0, compute = 0, download = 0;
-  } seconds_;
+  const int64_t input_bytes_ = InputBytes(request_);
 
   // These come before what they stand for.
   Admission::Reservation planning_;

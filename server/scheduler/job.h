@@ -29,6 +29,14 @@ struct JobContext {
 };
 
 struct JobRecord {
+  // The turns that it waited for are one stretch, before its compute.
+  struct Stretch {
+    v1::CallPhase phase;
+    double begin, end;
+  };
+
+  absl::InlinedVector<Stretch, 8> stretches;
+  Sequencer::Turns turns;
   v1::Summary summary;  // Phases that the job did not enter are 0.
   Strategy strategy;
   int64_t query_tokens = 0, key_tokens = 0, routed_bytes = 0;

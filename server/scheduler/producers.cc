@@ -64,6 +64,10 @@ class JointCall final : public Call {
     return std::nullopt;
   }
 
+  void Enter(v1::CallPhase phase, int64_t bytes) override {
+    for (Call* call : calls_) call->Enter(phase, bytes);
+  }
+
  private:
   absl::Status OnAll(absl::FunctionRef<absl::Status(Call&)> act) const {
     for (size_t producer = 0; producer < calls_.size(); ++producer)

@@ -163,6 +163,7 @@ class SequencerTest : public testing::Test {
     const auto started = std::make_shared<absl::Notification>();
     auto result = std::async(std::launch::async, [this, job, slices, seconds, started] {
       const Estimate estimate{.round_seconds = std::vector(slices, seconds)};
+      Sequencer::Turns turns;
       return sequencer_.Run(
           job, {0, 2}, estimate,
           [&](double) {
@@ -171,7 +172,7 @@ class SequencerTest : public testing::Test {
             cancel_seen_.Notify();
             return absl::CancelledError();
           },
-          summaries_[job]);
+          summaries_[job], turns);
     });
     started->WaitForNotification();
     return result;

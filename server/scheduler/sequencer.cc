@@ -29,16 +29,18 @@ std::shared_ptr<Sequencer> Sequencer::For(Epoch& epoch) {
 
 absl::Status Sequencer::Run(int64_t id, Range subgroup, const Estimate& estimate,
                             absl::FunctionRef<absl::Status(double)> progress, v1::Summary& summary,
-                            Riders riders) {
+                            Turns& turns, Riders riders) {
   Slicer slicer(estimate, kSliceSeconds);
   const double total_seconds = slicer.remaining_seconds();
   while (summary.ranks_size() < world_) summary.add_ranks();
+  turns.rank_ends.resize(world_);
 
   const absl::MutexLock lock(mutex_);
   if (!status_.ok()) return status_;
   Job job{id,       total_seconds > kSliceSeconds ? long_ : short_,
           subgroup, std::move(slicer),
-          summary,  riders};
+          summary,  turns,
+          riders};
   Account();
   job.kind.queue.push_back(&job);
   Account();
@@ -65,6 +67,7 @@ absl::Status Sequencer::Run(int64_t id, Range subgroup, const Estimate& estimate
     }
     if (is_over() || Now() < report) continue;
     const double fraction = total_seconds > 0 ? std::min(1.0, job.done_seconds / total_seconds) : 0;
+    turns.is_waiting = sent_.empty() || sent_.front().job != &job;
     mutex_.unlock();
     status = progress(fraction);
     mutex_.lock();
@@ -76,6 +79,8 @@ absl::Status Sequencer::Run(int64_t id, Range subgroup, const Estimate& estimate
     Dispatch();
   }
   mutex_.Await(absl::Condition(&has_landed));
+  // On ranks of its own it may have run while an earlier slice had yet to land.
+  turns.own_seconds = std::max(turns.own_seconds, job.busy_seconds);
   status.Update(status_);
   status.Update(job.refusal);
   return status;
@@ -87,6 +92,7 @@ void Sequencer::OnSliceDone(int rank, const rpc::SliceDone& done) {
   if (index < 0 || index >= std::ssize(sent_)) return;
   SentSlice& slice = sent_[index];
   --slice.ranks_left;
+  const double now = slice.job->turns.rank_ends[rank] = Now();
   v1::RankUsage& usage = *slice.job->summary.mutable_ranks(rank);
   usage.set_compute_seconds(usage.compute_seconds() + done.usage().compute_seconds());
   usage.set_exposed_communication_seconds(usage.exposed_communication_seconds() +
@@ -105,6 +111,7 @@ void Sequencer::OnSliceDone(int rank, const rpc::SliceDone& done) {
   for (; !sent_.empty() && sent_.front().ranks_left == 0; sent_.pop_front()) {
     --sent_.front().job->kind.in_flight;
     --sent_.front().job->in_flight;
+    sent_.front().job->turns.own_seconds += now - std::exchange(first_since_, now);
     sent_.front().job->done_seconds += sent_.front().seconds;
     sent_.front().job->busy_seconds += sent_.front().busy_seconds;
   }
@@ -114,7 +121,10 @@ void Sequencer::OnSliceDone(int rank, const rpc::SliceDone& done) {
 void Sequencer::Abort(const absl::Status& reason) {
   const absl::MutexLock lock(mutex_);
   status_.Update(reason);
-  if (!sent_.empty()) interrupted_ = sent_.front().job->id;
+  if (!sent_.empty()) {
+    interrupted_ = sent_.front().job->id;
+    sent_.front().job->turns.own_seconds += Now() - first_since_;
+  }
   long_ = short_ = {};
   sent_.clear();
 }
@@ -154,6 +164,7 @@ double Sequencer::SendNext(Kind& kind, double seconds) {
   Job& job = **turn;
   const Slicer::Cut cut = job.slicer.Next(job.slowness() * kSliceSeconds / seconds);
   if (job.slicer.done()) kind.queue.erase(turn);
+  if (sent_.empty()) first_since_ = Now();
   sent_.push_back({&job, cut.seconds, job.subgroup.size()});
   ++job.in_flight;
   ++kind.in_flight;

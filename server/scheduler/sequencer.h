@@ -12,6 +12,7 @@
 #include <span>
 #include <utility>
 
+#include "absl/container/inlined_vector.h"
 #include "absl/functional/function_ref.h"
 #include "absl/synchronization/mutex.h"
 #include "engine/strategy/plan.h"
@@ -38,13 +39,20 @@ class Sequencer final : public Epoch::Observer {
 
   int64_t NextJobId() { return next_job_++; }
 
+  // How a job fared among the others.
+  struct Turns {
+    double own_seconds = 0;                    // While the workers were on it.
+    bool is_waiting = false;                   // As of the last call of `progress`.
+    absl::InlinedVector<double, 8> rank_ends;  // When each last reported, or 0.
+  };
+
   // Runs a job that is loaded on all its subgroup, or by its riders, adding what the ranks report
   // to `summary`. Several times a second it tells `progress` the fraction done, and an error from
   // that cancels the job between two slices. Unless the sequencer is aborted, no slice is in flight
   // when it returns.
   absl::Status Run(int64_t job, Range subgroup, const Estimate& estimate,
                    absl::FunctionRef<absl::Status(double)> progress, v1::Summary& summary,
-                   Riders riders = {});
+                   Turns& turns, Riders riders = {});
 
   void OnSliceDone(int rank, const rpc::SliceDone& done) override;
 
@@ -68,6 +76,7 @@ class Sequencer final : public Epoch::Observer {
     Range subgroup;
     Slicer slicer;
     v1::Summary& summary;
+    Turns& turns;
     Riders riders;
     absl::Status refusal;  // By a rank that had no memory for a job that rode in.
     int in_flight = 0;
@@ -107,6 +116,7 @@ class Sequencer final : public Epoch::Observer {
   // They land in order, even on different subgroups. So a rank that hangs soon halts the whole
   // group, which is how it is noticed.
   std::deque<SentSlice> sent_ ABSL_GUARDED_BY(mutex_);
+  double first_since_ ABSL_GUARDED_BY(mutex_) = 0;  // When the first of those came to be so.
   int64_t next_sequence_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 

@@ -50,6 +50,7 @@ Metrics::Metrics(int world)
       plan(phases.Add({{"phase", "plan"}}, Seconds())),
       queue(phases.Add({{"phase", "queue"}}, Seconds())),
       upload(phases.Add({{"phase", "upload"}}, Seconds())),
+      turn(phases.Add({{"phase", "turn"}}, Seconds())),
       compute(phases.Add({{"phase", "compute"}}, Seconds())),
       download(phases.Add({{"phase", "download"}}, Seconds())),
       query_tokens(TokenCounter(registry_, "query")),

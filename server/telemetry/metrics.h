@@ -45,7 +45,7 @@ class Metrics {
                                                                    "step", "context"};
   std::array<Method, kMethodNames.size()> methods;
   prometheus::Family<prometheus::Histogram>& phases;
-  prometheus::Histogram &plan, &queue, &upload, &compute, &download;
+  prometheus::Histogram &plan, &queue, &upload, &turn, &compute, &download;
   std::array<prometheus::Counter*, Strategy::kPassKeys + 1> strategies = {};  // But for kAuto.
   prometheus::Counter &query_tokens, &key_tokens;
   prometheus::Histogram& request_keys;

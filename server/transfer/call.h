@@ -18,6 +18,9 @@ class Call {
   // Fails once the client has cancelled, or its deadline has passed.
   virtual absl::Status Check() const = 0;
 
+  // Told of each phase as it begins, with the size of the inputs.
+  virtual void Enter(v1::CallPhase /*phase*/, int64_t /*bytes*/) {}
+
   // Gives nothing at the end of the input, and at each `done`.
   virtual absl::StatusOr<std::optional<v1::Chunk>> Read(KeepWaiting keep_waiting) = 0;
 

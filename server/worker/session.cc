@@ -38,11 +38,17 @@ void WriteUsage(Usage usage, int rank, bool with_spans, rpc::SliceDone& done) {
 absl::Status Session::Follow(rpc::JoinResponse order) {
   if (order.has_form()) return Connect(order.form());
   if (order.has_run_slice()) return Run(order.run_slice());
-  const auto& bounds = order.unused().bounds();
-  for (int i = 0; i + 1 < bounds.size(); i += 2)
-    device_.backend->slab().Free({bounds[i], bounds[i + 1]});
-  if (order.job().has_page()) {
-    const absl::StatusOr<absl::Cord> read = ringfold::Obey(order.job().page(), *device_.backend);
+  if (order.unused().is_in_vault()) {
+    vault_.Free(order.unused());
+  } else if (order.has_unused()) {
+    const auto& bounds = order.unused().bounds();
+    for (int i = 0; i + 1 < bounds.size(); i += 2)
+      device_.backend->slab().Free({bounds[i], bounds[i + 1]});
+  } else if (order.job().has_page()) {
+    const rpc::PageAccess& access = order.job().page();
+    const absl::StatusOr<absl::Cord> read = access.vault_file() == rpc::VAULT_FILE_UNSPECIFIED
+                                                ? ringfold::Obey(access, *device_.backend)
+                                                : vault_.Obey(access);
     rpc::JoinRequest event;
     *event.mutable_answer() = WithStatus({}, order.job(), read.status());
     event.mutable_answer()->set_outputs(read.value_or(absl::Cord()));

@@ -12,6 +12,7 @@
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "engine/api.h"
+#include "server/common/vault.h"
 #include "server/worker/device_tensors.h"
 #include "server/worker/plan_cache.h"
 #include "server/worker/rank_job.h"
@@ -27,10 +28,12 @@ class Session {
   // Called from any thread, until Close() returns.
   using Report = std::function<void(rpc::JoinRequest)>;
 
-  Session(int64_t epoch, int rank, Device device, Report report)
+  // `vault` must outlive it.
+  Session(int64_t epoch, int rank, Device device, const Vault& vault, Report report)
       : epoch_(epoch),
         rank_(rank),
         device_(std::move(device)),
+        vault_(vault),
         report_(std::move(report)),
         imports_(*device_.backend) {}
 
@@ -74,6 +77,7 @@ class Session {
   const int64_t epoch_;
   const int rank_;
   const Device device_;
+  const Vault& vault_;
   const Report report_;
   DeviceImports imports_;
   PlanCache plans_;

@@ -23,7 +23,7 @@ absl::StatusOr<PageMemory> StepPages::Locate(const rpc::StepSpec& step, int rank
         continue;
       }
       ASSIGN_OR_RETURN(page, slab.New(range_of(id)));
-      made_.emplace_back(range_of(id).begin, page);
+      made_.emplace_back(range_of(id), page);
       if (index == context.first_new() && context.has_copy_of()) {
         ASSIGN_OR_RETURN(Slab::Memory shared, slab.Find(range_of(context.copy_of())));
         copies_.push_back(
@@ -41,14 +41,14 @@ absl::Status StepPages::Begin(Slab& slab) {
 }
 
 void StepPages::Keep(Slab& slab) {
-  for (auto& [offset, memory] : std::exchange(made_, {})) slab.Keep(offset, std::move(memory));
+  for (const auto& [range, memory] : std::exchange(made_, {})) slab.Keep(range);
 }
 
 absl::StatusOr<absl::Cord> Obey(const rpc::PageAccess& order, Backend& backend) {
   Slab& slab = backend.slab();
   const Range range = Range{0, order.page_bytes()}.Shifted(order.offset());
   ASSIGN_OR_RETURN(const Slab::Memory page, order.is_new() ? slab.New(range) : slab.Find(range));
-  if (order.is_new()) slab.Keep(range.begin, page);
+  if (order.is_new()) slab.Keep(range);
   std::byte* place = page.get() + order.begin();
   absl::Cord data = order.data();
   const std::string_view flat = data.Flatten();

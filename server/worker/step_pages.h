@@ -26,7 +26,7 @@ class StepPages {
     int64_t bytes = 0;
   };
 
-  std::vector<std::pair<int64_t, Slab::Memory>> made_;  // With their offsets.
+  std::vector<std::pair<Range, Slab::Memory>> made_;
   std::vector<Copy> copies_;
 };
 

@@ -11,6 +11,7 @@
 #include "absl/synchronization/notification.h"
 #include "engine/base/status.h"
 #include "engine/base/util.h"
+#include "engine/transport/interfaces.h"
 #include "proto/chunk_order.h"
 #include "ringfold/internal/v1/worker.grpc.pb.h"
 #include "server/common/hardware_messages.h"
@@ -45,8 +46,8 @@ class Membership {
   bool had_epoch() const { return epoch_ != 0; }
 
   // Returns the status with which the call ended.
-  absl::Status Run() {
-    Greet();
+  absl::Status Run(bool is_spare) {
+    Greet(is_spare);
     std::thread heart(&Membership::Beat, this);
     absl::Status health;
     for (rpc::JoinResponse order; stream_->Read(&order);) {
@@ -73,7 +74,7 @@ class Membership {
     return stream_->Write(event);
   }
 
-  void Greet() {
+  void Greet(bool is_spare) {
     rpc::JoinRequest event;
     rpc::Hello& hello = *event.mutable_hello();
     hello.set_version(kVersion);
@@ -82,8 +83,11 @@ class Membership {
     hello.set_host(HostName());
     hello.set_pid(getpid());
     hello.set_slab(options_.device.slab);
+    hello.set_supervisor_pid(getppid());
+    hello.set_is_spare(is_spare);
     hello.set_slot(options_.slot);
     hello.set_memory_bytes(options_.memory_bytes);
+    hello.set_copy_bytes(options_.copy_bytes);
     hello.set_loopback_only(options_.loopback_only);
     hello.set_vendor_kernel_disabled(options_.device.vendor_kernel_disabled);
     *hello.mutable_kernels() = ToMessages(options_.device.kernels);
@@ -95,13 +99,15 @@ class Membership {
     epoch_ = order.epoch();
     const rpc::Assign& assign = order.assign();
     ASSIGN_OR_RETURN(std::vector<KernelTraits> kernels, ReadKernels(assign.kernels()));
+    ASSIGN_OR_RETURN(std::string interface, JoinedOn(assign));
     ASSIGN_OR_RETURN(Device device,
-                     options_.device.open(assign.rank(), assign.world(), std::move(kernels)));
+                     options_.device.open({assign.rank(), assign.world(), std::move(kernels),
+                                           std::move(interface)}));
     rpc::JoinRequest event;
     event.mutable_opened()->set_transport_address(device.transport->address());
     {
       const absl::MutexLock lock(mutex_);
-      session_ = std::make_unique<Session>(epoch_, assign.rank(), std::move(device),
+      session_ = std::make_unique<Session>(epoch_, assign.rank(), std::move(device), options_.vault,
                                            [this](rpc::JoinRequest r) { Report(std::move(r)); });
     }
     const std::string& host = options_.data_host.empty() ? assign.host() : options_.data_host;
@@ -112,6 +118,17 @@ class Membership {
     Log(secret_.is_local() ? LogLevel::kDebug : LogLevel::kInfo, "joined the group",
         {{"epoch", order.epoch()}, {"rank", int64_t{assign.rank()}}});
     return absl::OkStatus();
+  }
+
+  absl::StatusOr<std::string> JoinedOn(const rpc::Assign& assign) const {
+    if (options_.loopback_only) return "lo";
+    if (options_.is_local) return InterfaceToward(assign.remote_host());
+    ASSIGN_OR_RETURN(const HostPort coordinator, HostPort::Parse(options_.coordinator));
+    ASSIGN_OR_RETURN(std::string interface, InterfaceToward(coordinator.host));
+    // One that joined on the coordinator's host must still reach those that are elsewhere.
+    if (interface == "lo" && !assign.remote_host().empty())
+      return InterfaceToward(assign.remote_host());
+    return interface;
   }
 
   // Returns the address for clients.
@@ -178,9 +195,10 @@ absl::Status RunWorker(const WorkerOptions& options) {
       options.is_local ? GroupSecret::Local(options.secret) : GroupSecret::Remote(options.secret);
   const LogLevel level = options.is_local ? LogLevel::kDebug : LogLevel::kInfo;
   absl::Status last;
+  bool is_spare = false;
   for (absl::Duration pause; !options.should_leave(); absl::SleepFor(pause)) {
     Membership membership(options, secret);
-    const absl::Status status = membership.Run();
+    const absl::Status status = membership.Run(is_spare);
     if (IsUntrustedPeer(status) || absl::IsUnauthenticated(status)) {
       return absl::UnauthenticatedError(
           absl::StrCat("cannot join ", Quote(options.coordinator),
@@ -189,7 +207,12 @@ absl::Status RunWorker(const WorkerOptions& options) {
     if (absl::IsFailedPrecondition(status))
       return absl::FailedPreconditionError(
           absl::StrCat("the coordinator refused ", status.message()));
+    if (absl::IsAborted(status)) {
+      is_spare = true;
+      RETURN_IF_ERROR(options.vault.Clear());  // The contexts go on without it.
+    }
     if (membership.had_epoch()) {
+      is_spare = false;
       Log(level, "the epoch is over");
     } else if (status != last) {
       Log(level, "waiting to join",

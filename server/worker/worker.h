@@ -12,15 +12,20 @@
 
 namespace ringfold {
 
+// A worker's place in an epoch.
+struct Assignment {
+  int rank = 0, world = 1;
+  std::vector<KernelTraits> kernels;  // Those that all the ranks have.
+  std::string interface;              // On which the group joined.
+};
+
 // A device that has passed its self-test.
 struct TestedDevice {
   std::string backend, description;
   bool vendor_kernel_disabled = false;
   std::string slab;  // As in Hello.
   std::vector<KernelTraits> kernels = Hardware().kernels;
-  // Each epoch gets a new one, with those of the kernels that all the ranks have.
-  std::function<absl::StatusOr<Device>(int rank, int world, std::vector<KernelTraits> kernels)>
-      open;
+  std::function<absl::StatusOr<Device>(Assignment)> open;  // Each epoch gets a new one.
 };
 
 struct WorkerOptions {
@@ -34,9 +39,10 @@ struct WorkerOptions {
   std::string shard_listen;
   std::string advertised_host;  // By default, the one that it listens on.
   AccessOptions shard_tls;
-  int slot = 0;  // Orders the workers of one host.
-  int64_t memory_bytes = 0;
+  int slot = 0;                              // Orders the workers of one host.
+  int64_t memory_bytes = 0, copy_bytes = 0;  // As in Hello.
   TestedDevice device;
+  Vault vault;
   std::function<bool()> should_leave;
 };
 

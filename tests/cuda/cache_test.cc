@@ -3,6 +3,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "absl/strings/str_cat.h"
 #include "gmock/gmock.h"
 #include "tests/cuda/fixture.h"
 #include "tests/support/caches.h"
@@ -54,7 +55,7 @@ TEST_F(CudaTest, EveryTensorCoreKernelReadsPagesInEveryFormat) {
   for (const auto& [dim, kernel] : {std::pair{64, "decode_f16_64"},
                                     {128, "decode_f16_128"},
                                     {200, "decode_f16_256"},
-                                    {576, "attend_f16_wide"}}) {
+                                    {576, "decode_f16_576"}}) {
     for (const bool is_float8 : {false, true}) {
       Case c = Decoding(dim, {dim == 64 ? 900 : 150, 3}, DType::kFloat16);
       c.is_float8 = is_float8;
@@ -63,7 +64,8 @@ TEST_F(CudaTest, EveryTensorCoreKernelReadsPagesInEveryFormat) {
         c.Add(c.tensors.at("v").info, [&](int64_t i) { return c.tensors.at("k")[i]; });
       fake::Behave({.starves_high_priority = true});
       EXPECT_EQ(Judge(c, Step(ranks, c, 1, 16, ++seed)), "") << c.ToString();
-      EXPECT_THAT(fake::LaunchedKernels(), Contains(Key(kernel)));
+      EXPECT_THAT(fake::LaunchedKernels(),
+                  Contains(Key(absl::StrCat(kernel, is_float8 ? "_float8" : ""))));
     }
   }
 }
@@ -80,7 +82,7 @@ TEST_F(CudaTest, AGraphOfThreeLaunchesDecodesWhileTheLengthsGrow) {
   const CachePlan plan = cache.Plan(6, 5, /*attends=*/true);
   fake::Behave({});
   ASSERT_EQ(cache.Run(plan, stream), absl::OkStatus());
-  EXPECT_THAT(fake::DriverCalls(), testing::ElementsAre(Pair("cuLaunchKernel", 3)));
+  EXPECT_THAT(fake::DriverCalls(), testing::ElementsAre(Pair("cuLaunchKernelEx", 3)));
   ASSERT_EQ(stream.Finish(), absl::OkStatus());
   const fake::Graph graph = fake::Capture(
       ranks.handles[0].get(), [&] { EXPECT_EQ(cache.Run(plan, stream), absl::OkStatus()); });

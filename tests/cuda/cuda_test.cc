@@ -149,7 +149,7 @@ TEST_F(CudaTest, RemovingAnyBarrierOrWaitFromAKernelIsCaught) {
     }
     all.merge(sites);
   }
-  EXPECT_EQ(all.size(), 17);
+  EXPECT_EQ(all.size(), 20);
   EXPECT_EQ(caught, all);
 }
 
@@ -196,7 +196,7 @@ TEST_F(CudaTest, RemovingTheEventWaitsOfEitherLaneIsCaught) {
 
 TEST_F(CudaTest, AnInjectedErrorFailsTheJobAndHangsNobody) {
   for (const char* call :
-       {"ncclSend", "transfer", "cuLaunchKernel", "cuStreamWaitEvent", "cuMemsetD32Async"}) {
+       {"ncclSend", "transfer", "cuLaunchKernelEx", "cuStreamWaitEvent", "cuMemsetD32Async"}) {
     for (const int good_calls : {0, 1}) {
       fake::Behave({});
       // The other rank gets no error, and leaves by its deadline.

@@ -99,7 +99,9 @@ class CudnnTest : public CudaTest {
       fake::Behave({.seed = seed, .starves_high_priority = true});
       ASSERT_EQ(JudgeLibrary(c, group.Attend(c, strategy, 1 + seed % 2)), "")
           << "seed " << seed << ", " << strategy.Label() << ": " << c.ToString();
-      launches += Launches() > 0 ? 1 : 0;
+      const bool is_ours = !backward && c.Find("alibi_slopes") != nullptr;
+      EXPECT_TRUE(!is_ours || Launches() == 0);
+      launches += is_ours || Launches() > 0 ? 1 : 0;
     }
     EXPECT_GT(launches, 66);
   }

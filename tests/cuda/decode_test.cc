@@ -1,5 +1,8 @@
 // Contexts and decoding on the CUDA backend, under the emulator.
 
+#include <unistd.h>
+
+#include <map>
 #include <numeric>
 #include <vector>
 
@@ -13,6 +16,7 @@ using reference::Case;
 using reference::Outputs;
 using test::LocalGroup;
 using testing::Contains;
+using testing::Key;
 using testing::Pair;
 
 constexpr DType kBf16 = DType::kBFloat16;
@@ -109,24 +113,71 @@ TEST_F(CudaTest, PlainRequestsWithFewQueriesDecodeWithAnyGroupOfHeads) {
   }
 }
 
-TEST_F(CudaTest, PagesAreCopiedKeptAndFreed) {
-  const auto backend = CreateBackend(OpenGpu(0), {}).value();
-  Slab& slab = backend->slab();
-  // The fake GPUs' memory is the host's, and starts as 0xff.
-  const Slab::Memory first = slab.New({0, 8}).value(), second = slab.New({64, 68}).value();
-  std::fill_n(first.get(), 8, std::byte{7});
-  ASSERT_EQ(slab.Copy({first.get(), 3}, second.get()), absl::OkStatus());
-  EXPECT_THAT(std::span(second.get(), 4),
-              testing::ElementsAre(std::byte{7}, std::byte{7}, std::byte{7}, std::byte{0xff}));
-  slab.Keep(0, first);
-  slab.Keep(64, second);
-  slab.Free({0, 64});
-  EXPECT_FALSE(slab.Find({0, 8}).ok());
-  EXPECT_EQ(slab.Find({64, 68}).value(), second);
+constexpr int64_t kChunk = PageSpace::kChunkBytes;
 
-  fake::Behave({.failing_call = "cuMemAllocFromPoolAsync"});
-  EXPECT_EQ(slab.New({0, 8}).status().code(), absl::StatusCode::kResourceExhausted);
-  EXPECT_EQ(slab.New({0, 8}).status(), absl::OkStatus());
+// Stands for a supervisor.
+struct Holder {
+  ~Holder() {
+    for (const auto& [chunk, file] : files) close(file);
+  }
+  std::shared_ptr<PageSpace> NewSpace() {
+    const auto hold = [this](int64_t chunk, int file) {
+      if (const auto old = files.extract(chunk)) close(old.mapped());
+      if (file >= 0 && status.ok()) files[chunk] = dup(file);
+      return status;
+    };
+    return PageSpace::Create(OpenGpu(0), 3 * kChunk + 64, hold).value();
+  }
+
+  std::map<int64_t, int> files;
+  absl::Status status;
+};
+
+TEST_F(CudaTest, KeptPagesOutliveTheirSpaceUntilTheyAreFreed) {
+  Holder holder;
+  const Range across{kChunk - 64, kChunk + 64}, last{3 * kChunk, 3 * kChunk + 64};
+  const std::vector sevens(across.size(), std::byte{7});
+  {
+    const auto backend = CreateBackend(OpenGpu(0), {.pages = holder.NewSpace()}).value();
+    Slab& slab = backend->slab();
+    const Slab::Memory first = slab.New(across).value(), second = slab.New(last).value(),
+                       unkept = slab.New({2 * kChunk, 2 * kChunk + 64}).value();
+    ASSERT_EQ(slab.Write(sevens, first.get()), absl::OkStatus());
+    ASSERT_EQ(slab.Copy({first.get(), 3}, second.get()), absl::OkStatus());
+    slab.Keep(across);
+    slab.Keep(last);
+  }
+  ASSERT_THAT(holder.files, testing::ElementsAre(Key(0), Key(1), Key(3)));
+
+  const std::shared_ptr<PageSpace> space = holder.NewSpace();
+  for (const auto& [chunk, file] : holder.files)
+    ASSERT_EQ(space->Import(chunk, file), absl::OkStatus());
+  // The fake GPUs' memory is the host's, and starts as 0xff.
+  EXPECT_THAT(std::span(space->Find(last).value().get(), 4),
+              testing::ElementsAre(std::byte{7}, std::byte{7}, std::byte{7}, std::byte{0xff}));
+  Slab::Memory in_use = space->Find(across).value();
+  space->Free({64, last.end});
+  EXPECT_FALSE(space->Find(last).ok());
+  EXPECT_TRUE(std::ranges::equal(std::span(in_use.get(), sevens.size()), sevens));
+  in_use.reset();
+  EXPECT_THAT(holder.files, testing::ElementsAre(Key(0)));
+  EXPECT_EQ(space->backed_bytes(), kChunk);
+}
+
+TEST_F(CudaTest, APageThatCannotBeMadeOrHeldLeavesNothingBehind) {
+  Holder holder;
+  const std::shared_ptr<PageSpace> space = holder.NewSpace();
+  const auto make = [&] { return space->New({0, 2 * kChunk}, [](int64_t) {}).status(); };
+  for (const char* call :
+       {"cuMemCreate", "cuMemMap", "cuMemSetAccess", "cuMemExportToShareableHandle"}) {
+    fake::Behave({.failing_call = call, .good_calls = 1});
+    EXPECT_THAT(make().message(), testing::HasSubstr(call));
+    EXPECT_TRUE(holder.files.empty() && space->backed_bytes() == 0) << call;
+  }
+  EXPECT_EQ(make(), absl::OkStatus());
+  holder.status = absl::ResourceExhaustedError("no more files");
+  EXPECT_TRUE(absl::IsResourceExhausted(make()));
+  EXPECT_EQ(space->backed_bytes(), 0);
 }
 
 }  // namespace

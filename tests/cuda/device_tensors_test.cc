@@ -97,7 +97,7 @@ class Workers {
     for (std::unique_ptr<Transport>& transport : Connect(world)) {
       const auto rank = static_cast<int>(sessions_.size());
       sessions_.push_back(std::make_unique<Session>(
-          1, rank, Device{std::move(transport), CreateBackend(OpenGpu(rank), {}).value()},
+          1, rank, Device{std::move(transport), CreateBackend(OpenGpu(rank), {}).value()}, vault_,
           [this](rpc::JoinRequest event) {
             const absl::MutexLock lock(mutex_);
             events_.push_back(std::move(event));
@@ -153,6 +153,7 @@ class Workers {
 
   absl::Mutex mutex_;
   std::vector<rpc::JoinRequest> events_;
+  const Vault vault_;
   std::vector<std::unique_ptr<Session>> sessions_;
   int64_t job_ = 0;
 };

@@ -29,6 +29,7 @@ enum class Stop : uint8_t { kReady, kDone, kSyncBlock, kSyncWarp, kShuffle, kLoa
 struct PendingCopy {
   void* to = nullptr;
   size_t bytes = 0;
+  int group = 0;
   std::array<std::byte, 16> data = {};
 };
 
@@ -37,11 +38,12 @@ struct Thread {
   std::unique_ptr<char[]> stack;
   Stop stop = Stop::kReady;
   std::vector<PendingCopy> copies;
+  int copy_groups = 0, awaited_groups = 0;
   bool vote = false;
 
   // The operands of the collective that it has stopped at.
-  float value = 0, shuffled = 0;
-  int lanes = 0;
+  uint64_t value = 0, shuffled = 0;
+  int source_lane = 0;
   const uint16_t* row = nullptr;
   bool transposed = false;
   uint32_t* matrices = nullptr;
@@ -111,6 +113,26 @@ bool IsRemoved(const std::source_location& site) {
   return name == settings.removed_site;
 }
 
+void* SharedAt(int offset, size_t bytes) {
+  if (offset < 0 || offset % bytes != 0 || offset + bytes > machine.shared.size())
+    Trap("a bad shared address", offset);
+  return &machine.shared[offset];
+}
+
+// A copy lands as late as it may: when its thread, having waited, looks or comes to a barrier.
+void ShowAwaitedCopies() {
+  std::erase_if(Current().copies, [](const PendingCopy& copy) {
+    if (copy.group >= Current().awaited_groups) return false;
+    std::memcpy(copy.to, copy.data.data(), copy.bytes);
+    return true;
+  });
+}
+
+void Barrier(Stop stop) {
+  ShowAwaitedCopies();
+  StopAt(stop);
+}
+
 uint16_t Half(const uint32_t* registers, int i) {
   return static_cast<uint16_t>(registers[i / 2] >> (i % 2 * 16));
 }
@@ -138,7 +160,7 @@ void RunCollective(Stop stop, std::span<Thread> warp) {
   if (stop == Stop::kMma) RunMma(warp);
   for (int lane = 0; lane < kWarpSize; ++lane) {
     Thread& thread = warp[lane];
-    if (stop == Stop::kShuffle) thread.shuffled = warp[lane ^ thread.lanes].value;
+    if (stop == Stop::kShuffle) thread.shuffled = warp[thread.source_lane].value;
     if (stop != Stop::kLoadMatrices) continue;
     std::array<uint16_t, 8> halves = {};
     for (int i = 0; i < 8; ++i) {
@@ -213,21 +235,23 @@ void* Global(Address address, size_t bytes, size_t alignment) {
 }
 
 void* Shared(int offset, size_t bytes) {
-  if (offset < 0 || offset % bytes != 0 || offset + bytes > machine.shared.size())
-    Trap("a bad shared address", offset);
-  return &machine.shared[offset];
+  ShowAwaitedCopies();
+  return SharedAt(offset, bytes);
 }
 
 void CopyAsync(int offset, Address from, size_t bytes, bool present) {
-  PendingCopy copy{Shared(offset, bytes), bytes};
-  const void* source = Global(from, bytes, bytes);
-  if (present) std::memcpy(copy.data.data(), source, bytes);
+  PendingCopy copy{SharedAt(offset, bytes), bytes, Current().copy_groups};
+  if (present) std::memcpy(copy.data.data(), Global(from, bytes, bytes), bytes);
   std::memset(copy.to, kPoison, bytes);
   Current().copies.push_back(copy);
 }
 
+void WaitForCopyGroups(int left, const std::source_location& site) {
+  if (!IsRemoved(site)) Current().awaited_groups = Current().copy_groups - left;
+}
+
 void LoadMatrices(int offset, bool transposed, uint32_t* m) {
-  Current().row = static_cast<const uint16_t*>(Shared(offset, 16));
+  Current().row = static_cast<const uint16_t*>(SharedAt(offset, 16));
   Current().transposed = transposed;
   Current().matrices = m;
   StopAt(Stop::kLoadMatrices);
@@ -270,31 +294,31 @@ uint32_t BlockCount() { return emulator::machine.blocks; }
 
 bool AnyInBlock(bool vote) {
   Current().vote = vote;
-  StopAt(Stop::kSyncBlock);
+  Barrier(Stop::kSyncBlock);
   const bool any = std::ranges::any_of(emulator::machine.threads, &emulator::Thread::vote);
   StopAt(Stop::kSyncBlock);
   return any;
 }
 
 void SyncBlock(std::source_location site) {
-  if (!emulator::IsRemoved(site)) StopAt(Stop::kSyncBlock);
+  if (!emulator::IsRemoved(site)) Barrier(Stop::kSyncBlock);
 }
 
 void SyncWarp(std::source_location site) {
-  if (!emulator::IsRemoved(site)) StopAt(Stop::kSyncWarp);
+  if (!emulator::IsRemoved(site)) Barrier(Stop::kSyncWarp);
 }
 
-float ShuffleXor(float value, int lanes) {
+Address FromLane(Address value, int lane) {
   Current().value = value;
-  Current().lanes = lanes;
+  Current().source_lane = lane;
   StopAt(Stop::kShuffle);
   return Current().shuffled;
 }
 
-void WaitForCopies(std::source_location site) {
-  if (emulator::IsRemoved(site)) return;
-  for (const auto& [to, bytes, data] : Current().copies) std::memcpy(to, data.data(), bytes);
-  Current().copies.clear();
+float ShuffleXor(float value, int lanes) {
+  return FloatOf(FromLane(BitsOf(value), (ThreadIndex() % kWarpSize) ^ lanes));
 }
+
+void EndCopyGroup() { ++Current().copy_groups; }
 
 }  // namespace ringfold::cuda

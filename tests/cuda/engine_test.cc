@@ -91,7 +91,7 @@ TEST_F(CudaTest, ARepeatedRunOnlyQueuesWork) {
     fake::Behave({});
     on_all(run);
     EXPECT_THAT(fake::DriverCalls(),
-                Each(Key(testing::AnyOf("cuLaunchKernel", "cuMemsetD32Async", "cuEventRecord",
+                Each(Key(testing::AnyOf("cuLaunchKernelEx", "cuMemsetD32Async", "cuEventRecord",
                                         "cuStreamWaitEvent"))));
     EXPECT_EQ(fake::DriverCalls().contains("cuEventRecord"), world > 1);
     on_all([&](int rank) { return ranks.streams[rank]->Finish(); });

@@ -29,13 +29,6 @@ thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 
 bool IsRestricted() { return world.is_capturing && capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED; }
 
-CUresult Release(const std::function<void()>& body) {
-  const std::scoped_lock lock(world.mutex);
-  --world.live_objects;
-  body();
-  return CUDA_SUCCESS;
-}
-
 bool StepOneOf(bool high_priority) {
   std::ranges::shuffle(world.streams, world.random);
   for (CUstream stream : world.streams) {
@@ -196,6 +189,7 @@ void AddMemory(DriverApi& api) {
                 [&] { *pool = reinterpret_cast<CUmemoryPool>(&world), ++world.live_objects; });
   };
   api.cuMemPoolSetAttribute = [](CUmemoryPool, CUmemPool_attribute, void*) { return CUDA_SUCCESS; };
+  api.cuMemPoolTrimTo = [](CUmemoryPool, size_t) { return Call("cuMemPoolTrimTo", [] {}); };
   api.cuMemPoolDestroy = [](CUmemoryPool) { return Release([] {}); };
   api.cuMemAllocFromPoolAsync = [](CUdeviceptr* address, size_t bytes, CUmemoryPool, CUstream) {
     return Call("cuMemAllocFromPoolAsync",
@@ -261,16 +255,16 @@ void AddKernels(DriverApi& api) {
   api.cuFuncSetAttribute = [](CUfunction function, CUfunction_attribute, int bytes) {
     return function->most_shared_bytes = bytes, CUDA_SUCCESS;
   };
-  api.cuLaunchKernel = [](CUfunction function, unsigned blocks, unsigned, unsigned,
-                          unsigned threads, unsigned, unsigned, unsigned shared_bytes,
-                          CUstream stream, void** arguments, void**) {
-    if (blocks == 0 || threads != kThreads || shared_bytes > function->most_shared_bytes)
+  api.cuLaunchKernelEx = [](const CUlaunchConfig* config, CUfunction function, void** arguments,
+                            void**) {
+    const unsigned blocks = config->gridDimX, shared_bytes = config->sharedMemBytes;
+    if (blocks == 0 || config->blockDimX != kThreads || shared_bytes > function->most_shared_bytes)
       return CUDA_ERROR_INVALID_VALUE;
-    return Call("cuLaunchKernel", [&] {
+    return Call("cuLaunchKernelEx", [&] {
       ++world.launched[function->name];
       const auto* params = static_cast<const std::byte*>(arguments[0]);
-      Queue(stream, [=, kernel = function->kernel,
-                     copy = std::vector(params, params + function->kernel->params_bytes)] {
+      Queue(config->hStream, [=, kernel = function->kernel,
+                              copy = std::vector(params, params + function->kernel->params_bytes)] {
         Trace(function->name, blocks);
         const absl::Status status =
             emulator::Launch(*kernel, copy.data(), blocks, shared_bytes, world.behaviour.kernels);
@@ -293,7 +287,15 @@ CUresult Call(std::string_view name, const std::function<void()>& body) {
   ++world.calls[std::string(name)];
   if (world.sticky != CUDA_SUCCESS) return world.sticky;
   if (world.ShouldFail(name))
-    return name == "cuMemAllocFromPoolAsync" ? CUDA_ERROR_OUT_OF_MEMORY : CUDA_ERROR_UNKNOWN;
+    return name == "cuMemAllocFromPoolAsync" || name == "cuMemCreate" ? CUDA_ERROR_OUT_OF_MEMORY
+                                                                      : CUDA_ERROR_UNKNOWN;
+  body();
+  return CUDA_SUCCESS;
+}
+
+CUresult Release(const std::function<void()>& body) {
+  const std::scoped_lock lock(world.mutex);
+  --world.live_objects;
   body();
   return CUDA_SUCCESS;
 }
@@ -372,7 +374,8 @@ void LaunchOnStream(CUstream stream, std::function<void()> kernel) {
 
 DriverApi Driver() {
   DriverApi api;
-  for (const auto add : {AddDevices, AddStreams, AddMemory, AddKernels, AddSharing}) add(api);
+  for (const auto add : {AddDevices, AddStreams, AddMemory, AddMappings, AddKernels, AddSharing})
+    add(api);
   api.ForEachFunction(
       [](const char* name, auto function) { EXPECT_NE(function, nullptr) << name; });
   return api;

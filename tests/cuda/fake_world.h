@@ -48,8 +48,11 @@ struct World {
 
   bool IsAllocated(uint64_t address, size_t bytes) const {
     const auto after = allocations.upper_bound(address);
-    return after != allocations.begin() &&
-           address + bytes <= std::prev(after)->first + std::prev(after)->second;
+    if (after == allocations.begin()) return false;
+    const uint64_t end = std::prev(after)->first + std::prev(after)->second;
+    // Mappings can adjoin.
+    return address + bytes <= end ||
+           (address < end && allocations.contains(end) && IsAllocated(end, address + bytes - end));
   }
   bool ShouldFail(std::string_view call) {
     return behaviour.failing_call == call && behaviour.good_calls-- == 0;
@@ -61,8 +64,11 @@ inline thread_local int current_gpu = -1;
 
 // Makes `body` a driver call that needs a current context.
 CUresult Call(std::string_view name, const std::function<void()>& body);
+// The same for one that ends an object, and so works after an error too.
+CUresult Release(const std::function<void()>& body);
 // With a null stream, the work is done at once.
 void Queue(CUstream stream, std::function<void()> work);
+void AddMappings(DriverApi& api);
 void AddSharing(DriverApi& api);
 // Gives an event a count that other processes can see.
 void ShareEvent(CUevent event);

@@ -30,6 +30,7 @@ bool Register(const char* name, void (*run)(const void*), size_t params_bytes);
 void* Global(Address address, size_t bytes, size_t alignment);
 void* Shared(int offset, size_t bytes);
 void CopyAsync(int offset, Address from, size_t bytes, bool present);
+void WaitForCopyGroups(int left, const std::source_location& site);
 void LoadMatrices(int offset, bool transposed, uint32_t* m);
 void Mma(Element type, float* c, const uint32_t* a, const uint32_t* b);
 uint16_t Round(Element type, float value);
@@ -44,7 +45,16 @@ bool AnyInBlock(bool vote);
 void SyncBlock(std::source_location site = std::source_location::current());
 void SyncWarp(std::source_location site = std::source_location::current());
 float ShuffleXor(float value, int lanes);
-void WaitForCopies(std::source_location site = std::source_location::current());
+Address FromLane(Address value, int lane);
+void EndCopyGroup();
+template <int kLeft>
+void WaitForCopyGroups(std::source_location site = std::source_location::current()) {
+  emulator::WaitForCopyGroups(kLeft, site);
+}
+inline void WaitForCopies(std::source_location site = std::source_location::current()) {
+  EndCopyGroup();
+  WaitForCopyGroups<0>(site);
+}
 
 template <typename T>
 T Load(Address address) {
@@ -92,6 +102,12 @@ uint32_t Pack(float low, float high) {
 template <Element kType>
 float Widen(uint16_t bits) {
   return emulator::Widen(kType, bits);
+}
+
+template <Element kType>
+uint32_t MultiplyPairs(uint32_t a, uint32_t b) {
+  return Pack<kType>(Widen<kType>(a) * Widen<kType>(b),
+                     Widen<kType>(a >> 16) * Widen<kType>(b >> 16));
 }
 
 inline uint32_t BitsOf(float value) { return std::bit_cast<uint32_t>(value); }

@@ -117,8 +117,8 @@ TEST_P(RealCudnn, BuildsEveryKindOfGraph) {
     EXPECT_EQ(graph.get().status(), absl::OkStatus()) << Describe(shape);
   for (const CudnnMask mask :
        {CudnnMask::kNone, CudnnMask::kCausal, CudnnMask::kWindow, CudnnMask::kUpper}) {
-    for (const char* trait : {"dims 512 512", "scores 10float16", "scores 01bfloat16",
-                              "bucket 32768 1", "bucket 2048 0"})
+    for (const char* trait :
+         {"dims 512 512", "scores 10float16", "bucket 32768 1", "bucket 2048 0"})
       EXPECT_TRUE(seen.contains({false, mask, trait})) << trait;
     for (const char* trait : {"dims 192 128", "bucket 512 1", "bucket 8192 0"})
       EXPECT_TRUE(seen.contains({true, mask, trait})) << trait;

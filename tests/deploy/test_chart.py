@@ -72,10 +72,34 @@ def test_an_unknown_key_is_refused_at_every_level():
         ({"resources": {"limits": {"nvidia.com/gpu": 8}}}, "leave nvidia.com/gpu out"),
         ({"autoscaling": {"minReplicas": 5}}, "above autoscaling.maxReplicas"),
         ({"rollout": {"maxSurge": "0%"}}, "both 0"),
+        ({"backend": "cuda", "workers": 1, "multiNode": {"pods": 8}}, "allowOneGpuPods"),
+        ({"auth": {"enabled": False, "operatorSecret": "a"}}, "auth.operatorSecret needs"),
     ],
 )
 def test_a_bad_value_is_named(values, message):
     assert message in refusal(values)
+
+
+def test_a_rollout_never_asks_a_leader_worker_set_for_none_unavailable_by_default():
+    strategy = one(render({}), "Deployment")["spec"]["strategy"]
+    assert strategy["rollingUpdate"] == {"maxSurge": 1, "maxUnavailable": 0}
+    for given, made in ({}, 1), ({"maxUnavailable": 0}, 0), ({"maxUnavailable": "50%"}, "50%"):
+        group = one(render({"multiNode": {"pods": 2}, "rollout": given}), "LeaderWorkerSet")
+        rollout = group["spec"]["rolloutStrategy"]["rollingUpdateConfiguration"]
+        assert rollout == {"maxSurge": 1, "maxUnavailable": made}
+
+
+def test_a_group_of_several_pods_takes_a_queue_and_keeps_its_unready_leader():
+    queue = {"kueue.x-k8s.io/queue-name": "gpus"}
+    several = {"pods": 4, "allowOneGpuPods": True, "labels": queue, "annotations": {"a": "b"}}
+    objects = render(
+        {"workers": 1, "multiNode": several | {"exclusiveTopology": "rack"}}, "multi-node"
+    )
+    metadata = one(objects, "LeaderWorkerSet")["metadata"]
+    assert queue.items() <= metadata["labels"].items()
+    assert sorted(metadata["annotations"].values()) == ["b", "rack"]
+    budget = one(objects, "PodDisruptionBudget")["spec"]
+    assert budget["unhealthyPodEvictionPolicy"] == "IfHealthyBudget"
 
 
 def test_text_stays_text():

@@ -142,7 +142,12 @@ def test_a_group_takes_the_users_own_secrets(node):
     node.namespace.put_secret("own", data | {"tokens": b"t" * 32, "secret": b"s" * 16 + b"\n"})
     own = {"existingSecret": "own"}
     tls = own | {"mutual": True, "existingClientSecret": "own", "serverName": "attention.example"}
-    values = {"tls": tls, "auth": own, "multiNode": own | {"pods": 2}, "workers": 1}
+    values = {
+        "tls": tls,
+        "auth": own | {"operatorSecret": "own"},
+        "multiNode": own | {"pods": 2},
+        "workers": 1,
+    }
     leader, _ = start_group(node, values)
     assert set(node.namespace.secrets()) == {"own"}
     assert_helm_test_passes(node)
@@ -158,6 +163,7 @@ def test_an_open_group_takes_every_server_option(node):
         "heartbeatTimeout": 30,
         "progressTimeout": 300,
         "contextTtl": 600,
+        "slowStep": 0.5,
         "logLevel": "debug",
     }
     off = {"enabled": False}

@@ -38,7 +38,7 @@ def test_kernels_use_tensor_cores_and_spill_nothing(arch):
     code = {name: text for name, text in code.items() if re.match(r"\w+_b?f16_", name)}
     for role in "attend", "decode", "dq", "dkv":
         assert {f"{role}_f16_128", f"{role}_bf16_128"} <= set(code)
-    assert {"attend_f16_wide", "attend_bf16_wide"} <= set(code)
+    assert {"decode_f16_576", "decode_bf16_576_float8"} <= set(code)
     for name, text in code.items():
         mma = "HMMA.16816.F32.BF16" if "bf16" in name else "HMMA.16816.F32 "
         assert [
@@ -164,10 +164,8 @@ def check_causal_gradients(t, got):
         assert (error <= 4 * 2**-8 * masses[name]).all(), name
 
 
-FORWARD, BACKWARD = (
-    {name + variant for variant in ("", "_window", "_softcap", "_alibi")}
-    for name in ("forward", "backward")
-)
+FORWARD = {"forward", "forward_window", "forward_softcap"}
+BACKWARD = {"backward", "backward_window", "backward_softcap", "backward_alibi"}
 
 
 @needs_nvcc

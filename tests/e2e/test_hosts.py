@@ -1,19 +1,22 @@
 """Groups whose workers join from other hosts."""
 
 import contextlib
+import ipaddress
 import json
 import os
 import re
 import shutil
 import signal
 import subprocess
+import sys
 import urllib.error
+from pathlib import Path
 
 import pytest
-from helpers import check, grpcurl, long_call, qkv
+from helpers import FIXED, check, grpcurl, long_call, qkv
 from safetensors.numpy import load_file
 
-from tests.support.hosts import NoPrivilegeError, two_hosts
+from tests.support.hosts import NoPrivilegeError, make_hosts
 from tests.support.reference import Options
 from tests.support.service import (
     ANY_PORTS,
@@ -174,7 +177,7 @@ def test_flags_that_cannot_work(secret, command, message, monkeypatch):
 @pytest.fixture
 def hosts():
     try:
-        with two_hosts() as both:
+        with make_hosts(2) as both:
             yield both
     except NoPrivilegeError as error:
         pytest.skip(str(error))
@@ -238,3 +241,56 @@ def test_calibration_tells_the_network_from_a_hosts_own_links(hosts, tmp_path):
     assert 0 < rates["network_hop_bytes_per_second"] <= rates["network_bytes_per_second"]
     assert rates["network_bytes_per_second"] < 5 * cable_rate
     assert rates["link_hop_bytes_per_second"] > 0
+
+
+KNOCK = """
+import socket, sys
+try:
+    socket.create_connection((sys.argv[1], int(sys.argv[2])), 30)
+except ConnectionRefusedError:
+    sys.exit(3)
+"""
+
+
+def listening(pid):
+    """The addresses of a process's TCP listeners."""
+    own = {os.readlink(link) for link in Path(f"/proc/{pid}/fd").iterdir()}
+    for table in "tcp", "tcp6":
+        for row in map(str.split, Path(f"/proc/{pid}/net/{table}").read_text().splitlines()[1:]):
+            if row[3] == "0A" and f"socket:[{row[9]}]" in own:
+                host, port = row[1].split(":")
+                yield str(ipaddress.ip_address(bytes.fromhex(host)[::-1])), int(port, 16)
+
+
+def test_ranks_listen_only_where_they_joined_and_admit_no_stranger(hosts, save, tmp_path):
+    a, b = hosts
+    for number, host in enumerate(hosts, 1):  # A second network, which the group must leave alone.
+        for change in (
+            "link add other up type veth peer name end",
+            "link set end up",
+            f"address add 198.51.100.{number}/24 dev other",
+        ):
+            subprocess.run(["ip", "-n", host.name, *change.split()], check=True)
+    serve = ["serve", "--workers=1", "--world-size=3", "--join-listen=0.0.0.0:7466", *FIXED]
+    worker = ["worker", f"--join={a.address}:7466", "--workers=2", "--backend=cpu"]
+
+    def on(host, *command):
+        return subprocess.run([*host.prefix, *map(str, command)], capture_output=True, timeout=100)
+
+    with (
+        start(*a.prefix, PROGRAM, *serve, "--shard-listen=off") as leader,
+        start(*b.prefix, PROGRAM, *worker),
+    ):
+        leader.await_ready()
+        workers = json.loads(on(a, PROGRAM, "status", "--json").stdout)["workers"]
+        ports = [port for worker in workers for port in listening(worker["pid"])]
+        assert sorted(address for address, _ in ports) == [a.address, b.address, b.address]
+        # Not even from a member's host. The knock itself works, as the join port shows.
+        for host in hosts:
+            assert on(host, sys.executable, "-c", KNOCK, a.address, 7466).returncode == 0
+            for port in ports:
+                assert on(host, sys.executable, "-c", KNOCK, *port).returncode == 3
+        t = qkv(3000, heads=3, dim=64)
+        call = ["attend", save(t), "-o", tmp_path / "out", "--server=127.0.0.1:7465"]
+        assert on(a, PROGRAM, *call, "--strategy=ulysses", "--window=9,9").returncode == 0
+        check(t, Options(window=(9, 9)), load_file(tmp_path / "out"))

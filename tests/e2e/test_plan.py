@@ -2,6 +2,7 @@ import json
 import os
 import resource
 import subprocess
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -159,3 +160,17 @@ def test_a_ring_hop_has_a_rate_of_its_own(tmp_path):
     even, slow = seconds(), seconds(link_hop_bytes_per_second=25e7)
     assert slow["ring"] == pytest.approx(4 * even["ring"], rel=0.02)
     assert slow["ulysses"] == even["ulysses"]
+
+
+def test_a_mask_is_planned_by_its_area_and_drawn(tmp_path, save):
+    i, j = np.indices((64, 64))
+    mask = (i < 2) | (abs(i - j) <= 1)
+    flags = ["--tokens=8K", "--heads=1", "--block-size=128", f"--mask={save({'block_mask': mask})}"]
+    flags += ["--workers=4", "--hardware=cpu", "--verify", f"--svg={tmp_path / 'plan.svg'}"]
+    plan = run_json("plan", *flags)
+    assert plan["flops"] == mask.sum() * 128**2 * 4 * 128
+    shares = {x["strategy"]: x["balance"] for x in plan["strategies"]}
+    assert shares[plan["chosen"]] < 1.05 < 1.5 < shares["ring"]
+    picture = ElementTree.parse(tmp_path / "plan.svg").getroot()
+    assert all(f"rank {rank}" in "".join(picture.itertext()) for rank in range(4))
+    assert len({x.get("fill") for x in picture.iter()}) > 4

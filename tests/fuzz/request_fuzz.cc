@@ -84,6 +84,13 @@ void AddTensors(Choices& c, Kind kind, google::protobuf::RepeatedPtrField<v1::Te
   maybe("alibi_slopes", v1::DATA_TYPE_FLOAT32, {heads}, false);
   maybe("sinks", v1::DATA_TYPE_FLOAT64, {heads}, false);
   maybe("attn_mask", v1::DATA_TYPE_BOOL, {heads, queries, keys}, true);
+  maybe("key_indices", v1::DATA_TYPE_INT8, {queries, c.Below(4)}, true);
+  if (c.Below(4) == 3) {
+    const bool has_patterns = c.Below(2) == 1;
+    add("block_mask", has_patterns ? v1::DATA_TYPE_UINT8 : v1::DATA_TYPE_BOOL,
+        {queries / 2 + queries % 2, keys / 2 + keys % 2}, false);
+    if (has_patterns) add("block_patterns", v1::DATA_TYPE_BOOL, {c.Below(4), 2, 2}, false);
+  }
   add("q", type, {queries, heads, dim}, true);
   add("k", type, {keys, kv_heads, dim}, true);
   const int64_t value_dim = c.Number();
@@ -140,7 +147,16 @@ const google::protobuf::RepeatedPtrField<v1::TensorInfo>* FillSpec(Choices& c, i
   const std::string_view options = c.Take(c.Below(48));
   const auto finish = [&](auto& header) {
     if (kind != Kind::kStep) AddTensors(c, kind, *header.mutable_tensors());
-    return header.mutable_options()->ParseFromString(options) ? &header.tensors() : nullptr;
+    auto& own = *header.mutable_options();
+    const bool is_parsed = own.ParseFromString(options);
+    if constexpr (requires { own.mutable_block_size(); }) {
+      const auto is_blocks = [](const v1::TensorInfo& t) { return t.name() == "block_mask"; };
+      if (!own.has_block_size() && std::ranges::any_of(header.tensors(), is_blocks)) {
+        own.mutable_block_size()->set_queries(2);
+        own.mutable_block_size()->set_keys(2);
+      }
+    }
+    return is_parsed ? &header.tensors() : nullptr;
   };
   if (kind == Kind::kMerge) return finish(*spec.mutable_merge());
   if (kind == Kind::kAttend) return finish(*spec.mutable_attend());

@@ -16,6 +16,20 @@ using reference::Array;
 using reference::Case;
 using reference::Outputs;
 
+namespace {
+
+Array SortedRows(const Array& indices) {
+  std::vector<double> values(indices.info.elements());
+  for (int64_t i = 0; i < std::ssize(values); ++i) values[i] = indices[i];
+  const int64_t width = indices.info.shape.back();
+  for (auto row = values.begin(); row != values.end(); row += width) std::sort(row, row + width);
+  Case c;
+  c.Add({"", DType::kInt32, indices.info.shape}, [&](int64_t i) { return values[i]; });
+  return c.tensors.at("");
+}
+
+}  // namespace
+
 PagedCache::PagedCache(Engine& engine, const Case& c, int64_t page_tokens, int world, uint32_t seed)
     : engine_(engine), case_(c), seed_(seed), options_{c.options} {
   const TensorInfo &k = c.tensors.at("k").info, &v = c.tensors.at("v").info;
@@ -105,6 +119,8 @@ CachePlan PagedCache::Plan(int64_t from_end, int64_t to_end, bool attends) {
     const Array* array = case_.Find(std::string(name));
     tensors_.*member = attends && array != nullptr ? Put(*array) : TensorView();
   }
+  const Array* indices = case_.Find("key_indices");
+  tensors_.key_indices = attends && indices != nullptr ? Put(SortedRows(*indices)) : TensorView();
   const std::vector<int64_t>& q = tensors_.q.shape;
   tensors_.out = Blank(tensors_.q.dtype, {q[0], q[1], case_.tensors.at("v").info.shape[2]});
   tensors_.lse = Blank(DType::kFloat32, {q[0], q[1]});

@@ -27,10 +27,13 @@ class Options:
     diagonal: str | int = "bottom-right"
     scale: float | None = None
     softcap: float = 0
+    block_size: tuple[int, int] | None = None
 
     def flags(self) -> list[str]:
         flags = ["--window", "{},{}".format(*self.window), "--diagonal", str(self.diagonal)]
         flags += [f"--softcap={self.softcap}", *["--causal"] * self.causal]
+        if self.block_size is not None:
+            flags += ["--block-size", "{},{}".format(*self.block_size)]
         return flags if self.scale is None else [*flags, "--scale", str(self.scale)]
 
 
@@ -66,11 +69,26 @@ def boundaries(t: Tensors, name: str) -> Array:
     return np.array([0, len(t[name])]) if given is None else given.astype(np.int64)
 
 
-def _bias(t: Tensors, o: Options, n: int, i: int, queries: int, keys: range) -> Array:
+def _seen_in_blocks(t: Tensors, size: tuple[int, int], n: int, i: int, j: Array) -> Array:
+    """[heads or 1, keys]."""
+    mask = t["block_mask"][(None,) * (4 - t["block_mask"].ndim)]
+    rows, _, down, across = mask.shape
+    kinds: Array = mask[n % rows, :, i // size[0] % down][:, j // size[1] % across].astype(int)
+    if "block_patterns" not in t:
+        return kinds.astype(bool)
+    patterned = t["block_patterns"][np.maximum(kinds - 2, 0), i % size[0], j % size[1]]
+    return np.asarray(np.where(kinds < 2, kinds != 0, patterned))
+
+
+def _bias(t: Tensors, o: Options, n: int, i: int, queries: range, keys: range) -> Array:
     """What is added to query i's scores in sequence n, as [heads, keys]. Hidden keys get -inf."""
     j = np.arange(len(keys))
     valid = int(t["kv_valid_length"][n]) if "kv_valid_length" in t else len(keys)
-    named = {"bottom-right": len(keys) - queries, "top-left": 0, "valid-end": valid - queries}
+    named = {
+        "bottom-right": len(keys) - len(queries),
+        "top-left": 0,
+        "valid-end": valid - len(queries),
+    }
     ahead = j - i - (named[o.diagonal] if isinstance(o.diagonal, str) else o.diagonal)
     left, right = (np.inf if side < 0 else side for side in o.window)
     seen = (j < valid) & (-left <= ahead) & (ahead <= (0 if o.causal else right))
@@ -81,6 +99,10 @@ def _bias(t: Tensors, o: Options, n: int, i: int, queries: int, keys: range) -> 
         seen &= np.cumsum(np.append(0, ids[1:] != ids[:-1] + 1)) == np.sum(
             np.diff(ids[: i + 1]) != 1
         )
+    if "key_indices" in t:
+        seen &= np.isin(j, t["key_indices"].reshape(-1, t["key_indices"].shape[-1])[queries[i]])
+    if o.block_size is not None:
+        seen = seen & _seen_in_blocks(t, o.block_size, n, i, j)
     bias = np.where(seen, 0, -np.inf) + np.zeros((t["q"].shape[-2], 1))
     if "alibi_slopes" in t:
         slopes = t["alibi_slopes"][n] if t["alibi_slopes"].ndim == 2 else t["alibi_slopes"]
@@ -107,7 +129,7 @@ def attend(t: Tensors, o: Options, rows: Iterable[int] | None = None) -> Expecte
     for r, row in enumerate(chosen):
         n = int(np.searchsorted(q_cuts, row, side="right")) - 1
         keys = range(k_cuts[n], k_cuts[n + 1])
-        bias = _bias(t, o, n, row - q_cuts[n], q_cuts[n + 1] - q_cuts[n], keys)
+        bias = _bias(t, o, n, row - q_cuts[n], range(q_cuts[n], q_cuts[n + 1]), keys)
         for h in range(heads):
             seen = np.flatnonzero(bias[h] > -np.inf)
             key, value = (x[keys.start + seen, h // group].astype(np.float64) for x in (k, v))

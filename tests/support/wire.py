@@ -51,7 +51,7 @@ def start_stream(
 
 
 def header(shapes: Mapping[str, Sequence[int]], dtype: str = "float32", **options: Any) -> Any:
-    types = {"kv_valid_length": "int32"}
+    types = {"kv_valid_length": "int32", "key_indices": "int32", "block_mask": "bool"}
     tensors = [
         {"name": name, "dtype": f"DATA_TYPE_{types.get(name, dtype).upper()}", "shape": shape}
         for name, shape in shapes.items()

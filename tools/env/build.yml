@@ -11,6 +11,7 @@ dependencies:
   - libabseil=20260107.1
   - spdlog=1.17.0
   - prometheus-cpp=1.3.0
+  - libopentelemetry-cpp=1.27.0
   - libhwy=1.4.0
   - ucx=1.22.0
   - cli11=2.7.2
@@ -25,4 +26,5 @@ dependencies:
   - grpcio=1.78.1
   - protobuf=6.33.5
   - grpcurl=1.9.3
+  - opentelemetry-proto=1.45.1
   - pytest=9.1.1

@@ -20,6 +20,7 @@ dependencies:
       - grpcio==1.86.0
       - grpcio-tools==1.86.0
       - protobuf==7.37.1
+      - opentelemetry-api==1.46.2
       - hatchling==1.33.0
       - types-grpcio==1.85.0.20261028
       - types-protobuf==7.37.0.20261218

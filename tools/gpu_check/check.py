@@ -15,13 +15,14 @@ import subprocess
 import sys
 import tempfile
 import time
+import traceback
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from . import contexts, engine
+from . import contexts, engine, models, sparse
 from .results import Request, Results
 from .service import PROGRAM, environment, execute, ringfold, save, seconds_left, serve
 from .speed import Shape, measure, timed
@@ -105,12 +106,20 @@ class Checks:
         spoilt = [Request((300, 5), dims=(dim, dim), spoilt=True) for dim in (128, 320)]
         return self.right(self.own, [latent, *spoilt, replace(MASKED, dims=(320, 320))], both)
 
+    def sparse_results(self) -> str:
+        packed = Request(self.scaled(3000, 1100), heads=(8, 2))
+        both = [replace(packed, block=size) for size in (128, 23)] + [replace(packed, picks=30)]
+        both += [replace(MASKED, dtype=torch.float32, block=64, picks=100)]
+        latent = Request((1, 2), 5000, heads=(128, 1), dims=(576, 512), picks=2048)
+        return self.right(self.one, [latent], both)
+
     def group(self) -> str:
         server = self.server(self.all)
         for strategy in STRATEGIES:
             results = Results(self.folder, server, strategy)
             results.forward(replace(MASKED, dtype=torch.float32))
             results.both_ways(MASKED)
+            results.both_ways(Request(block=64))
             results.forward(Request(self.scaled(20001)))
             results.both_ways(Request(self.scaled(9001), window=self.scaled(3000)[0]))
         ranks = len(ringfold("status", server)["workers"])
@@ -212,6 +221,11 @@ class Checks:
                 for name in contexts.FORMATS
             },
             "context: caller's pages": lambda: contexts.measure_callers_pages(decoded),
+            "sparse: results": self.sparse_results,
+            "sparse: blocks": lambda: sparse.measure_blocks(self.scaled(1 << 15)[0]),
+            "sparse: picks": lambda: sparse.measure_picks(*self.scaled(1 << 14, 1 << 20, 2048)),
+            "model: engine": lambda: models.check(None),
+            "model: service": lambda: models.check(self.server(self.one)),
             **speeds(both_ways({"packed 128K": Shape(DOCUMENTS)})),
             **speeds(both_ways({"causal 1M": million, "window 1M": replace(million, window=4096)})),
             "head sizes": self.head_sizes,
@@ -219,6 +233,9 @@ class Checks:
             **speeds({"heads of 512": replace(short, dims=(512, 512)), "softcap": capped}),
             "group": self.group,
             "killed rank": self.killed_rank,
+            "killed rank: contexts": lambda: contexts.check_kills(
+                self.server(self.all), self.scaled(20001)[0]
+            ),
             "engine: ranks": lambda: engine.check_ranks(self.gpus, self.scaled(4099)[0]),
             "ours: results": self.own_kernels,
             **speeds(
@@ -267,6 +284,7 @@ def main() -> None:
                 try:
                     result = check()
                 except Exception as error:  # One failure must not hide the other checks.
+                    traceback.print_exc()
                     result = f"FAILED: {' '.join(str(error).split())[-300:]}"
                     failures += 1
                 torch.cuda.empty_cache()

@@ -24,9 +24,12 @@ class Request:
     alibi: bool = False
     masks: bool = False  # Sinks, and holes in a key mask.
     spoilt: bool = False  # Whether each sequence's last value is NaN.
+    block: int = 0  # The size of the blocks of a block mask, which hides most of them.
+    picks: int = 0  # How many keys each query picks.
 
     def flags(self) -> list[str]:
-        return ["--causal", f"--window={self.window - 1},0", f"--softcap={self.softcap}"]
+        flags = ["--causal", f"--window={self.window - 1},0", f"--softcap={self.softcap}"]
+        return [*flags, f"--block-size={self.block},{self.block}"] if self.block else flags
 
     def tensors(self) -> dict[str, Any]:
         ends = torch.tensor([0, *self.lengths]).cumsum(0)
@@ -43,6 +46,12 @@ class Request:
             t["alibi_slopes"] = torch.rand(self.heads[0]) / 50
         if self.masks:
             t["sinks"], t["key_mask"] = torch.randn(self.heads[0]), torch.rand(key_ends[-1]) < 0.8
+        if self.block:
+            counts = (-(-(max(self.lengths) + n) // self.block) for n in (0, self.cached))
+            t["block_mask"] = torch.rand(self.heads[0], *counts) < 0.3
+        if self.picks:
+            orders = (torch.rand(n, n + self.cached + 1).argsort() for n in self.lengths)
+            t["key_indices"] = torch.cat([x[:, : self.picks] - 1 for x in orders])
         if self.spoilt:
             t["v"][key_ends[1:] - 1] = torch.nan
         return t
@@ -75,10 +84,16 @@ class Request:
             scores -= t["alibi_slopes"][:, None, None] * ahead.abs()
         if self.masks:
             visible &= t["key_mask"][keys]
+        if self.picks:
+            picked = torch.zeros(len(rows), k.shape[1] + 1, dtype=torch.bool)
+            visible &= picked.scatter_(1, t["key_indices"][queries][rows] + 1, True)[:, 1:]
+        if self.block:
+            columns = torch.arange(k.shape[1]) // self.block
+            visible = visible & t["block_mask"][:, rows // self.block][:, :, columns]
         lse = scores.masked_fill_(~visible, -torch.inf).logsumexp(2)
         if self.masks:
             lse = torch.logaddexp(lse, t["sinks"][:, None].double())
-        return (scores - lse[..., None]).exp(), lse, slope
+        return (scores - lse[..., None]).exp().where(visible, 0), lse, slope
 
 
 class Results:
@@ -117,7 +132,7 @@ class Results:
                 is_right[:, rows == count - 1] = out[:, rows == count - 1].isnan()
             if not is_right.all():
                 raise AssertionError(f"out is wrong for {r}")
-            if not ((got["lse"][queries][rows].T - lse).abs() <= 1e-4).all():
+            if not torch.allclose(got["lse"][queries][rows].T.double(), lse, rtol=0, atol=1e-4):
                 raise AssertionError(f"lse is wrong for {r}")
         return t | got
 

@@ -60,7 +60,7 @@ def timed(work: Callable[[], object]) -> float:
         work()
         return time.perf_counter() - start
     begin, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    torch.cuda._sleep(2_000_000)  # The launches are queued behind this.
+    torch.cuda._sleep(20_000_000)  # The launches are queued behind this.
     begin.record()
     work()
     end.record()

@@ -141,6 +141,8 @@ Attention ReadAttention(nb::handle options, const Arrays& small_tensors = {}) {
       .strategy = {static_cast<Strategy::Kind>(std::ranges::find(Strategy::kNames, strategy) -
                                                Strategy::kNames.begin()),
                    Field<int>(options, "ulysses_degree")}};
+  if (const auto size = Field<std::optional<std::pair<int64_t, int64_t>>>(options, "block_size"))
+    attention.options.block_size = {size->first, size->second};
   if (std::string name; nb::try_cast(options.attr("diagonal"), name)) {
     if (name == "top-left") attention.options.diagonal = Diagonal::kTopLeft;
     if (name == "valid-end") attention.options.diagonal = Diagonal::kValidEnd;

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import ringfold
-from ringfold import _offers, _paths, _rings, _schema
+from ringfold import _aio, _blocking, _offers, _paths, _rings, _schema
 from tests.support import reference
 from tests.support.service import PROGRAM, serve
 
@@ -157,3 +157,16 @@ def closed_port():
     with socket.socket() as bound:
         bound.bind(("127.0.0.1", 0))
         yield f"127.0.0.1:{bound.getsockname()[1]}"
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """Notes the pauses between attempts, and skips them."""
+    pauses = []
+
+    async def wait(driver, interrupt, seconds):
+        pauses.append(seconds)
+
+    for driver in _aio.Aio, _blocking.Blocking:
+        monkeypatch.setattr(driver, "wait", wait)
+    return pauses

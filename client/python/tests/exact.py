@@ -7,6 +7,13 @@ import torch
 from tests.support import reference
 
 
+def dense_blocks(blocks, size, patterns, queries, keys):
+    tiles = [torch.zeros(1, *size), torch.ones(1, *size), *[patterns] * (patterns is not None)]
+    counts = math.ceil(queries / size[0]), math.ceil(keys / size[1])
+    tiled = torch.cat(tiles).bool()[blocks.long().expand(*blocks.shape[:-2], *counts)]
+    return tiled.transpose(-2, -3).flatten(-2).flatten(-3, -2)[..., :queries, :keys]
+
+
 def attention(q, k, v, attn_mask=None, sinks=None, **options):
     """`(out, lse)` for [B,S,H,D], in the default layouts, with a client's keywords."""
     (batch, queries, heads, dim), keys = q.shape, k.shape[1]
@@ -28,6 +35,11 @@ def attention(q, k, v, attn_mask=None, sinks=None, **options):
     if (ids := options.pop("position_ids", None)) is not None:
         documents = torch.nn.functional.pad((ids.diff() != 1).cumsum(1), (1, 0))
         seen = seen & (documents[:, None, :, None] == documents[:, None, None])
+    if (indices := options.pop("key_indices", None)) is not None:
+        seen = seen & (indices[:, None, :, :, None] == torch.arange(keys)).any(3)
+    if (blocks := options.pop("block_mask", None)) is not None:
+        patterns = options.pop("block_patterns", None)
+        seen = seen & dense_blocks(blocks, options.pop("block_size"), patterns, queries, keys)
     if (slopes := options.pop("alibi_slopes", None)) is not None:
         s = s - slopes[..., None, None] * ahead.abs()
 

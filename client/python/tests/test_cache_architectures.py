@@ -73,7 +73,7 @@ def own_client(servers):
     [
         *((x, "in contexts", "") for x in ("qwen3_5_text", "jamba", "lfm2", "falcon_h1", "dory")),
         ("jetmoe", "in the process", "aten.repeat"),
-        ("deepseek_v32", "in the process", "DynamicCompressedLayer"),
+        ("deepseek_v32", "in contexts", ""),
         ("inkling2_text", "in the process", "a sink for each query"),
         ("minimax", "refused", "a cache class of its own"),
         *((x, "refused with any cache", "attention interface") for x in ("bloom", "gpt_neo")),
@@ -96,7 +96,7 @@ def test_each_gives_the_tokens_of_eager_or_is_refused(own_client):
         print("".join(f"  {name}: {x:.200}\n" for name, x in details.items() if x), end="")
     assert not verdicts["wrong"]
     assert len(verdicts["not built"]) < 20
-    assert len(verdicts["in contexts"]) >= 155
+    assert len(verdicts["in contexts"]) >= 164
     equal = len(verdicts["in contexts"]) + len(verdicts["in the process"])
     refusals = [*verdicts["refused"].values(), *verdicts["refused with any cache"].values()]
     assert equal >= 0.95 * (equal + sum("attention interface" not in x for x in refusals))

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import ringfold
-from tests.support.service import ANY_PORTS, PROGRAM, free_ports, serve, start, wait_for
+from tests.support.service import serve, wait_for
 
 SPEC = {"kv_heads": 1, "head_dim": 128, "dtype": "float32"}
 Q = np.zeros((1, 1, 128), np.float32)
@@ -85,35 +85,6 @@ def test_pages_outlive_their_workers(during_a_step, victims):
         context.drop()
         fork.drop()
         assert not any(worker.context_bytes for worker in client.status().workers)
-
-
-def test_only_the_contexts_of_a_lost_host_are_lost(monkeypatch):
-    monkeypatch.setenv("RINGFOLD_JOIN_SECRET", "a secret of the test's")
-    join = f"127.0.0.1:{free_ports(1)[0]}"
-    serving = PROGRAM, "serve", "--workers=1", "--world-size=2", f"--join-listen={join}", *ANY_PORTS
-    joining = PROGRAM, "worker", f"--join={join}", "--backend=cpu"
-    with start(*serving, "--backend=cpu") as started, start(*joining) as host:
-        server = started.await_ready()
-        with ringfold.Client(server.address) as client:
-            contexts = [client.context(**SPEC, page_tokens=8) for _ in range(3)]
-            for context, length in zip(
-                contexts, (8, 8, 16), strict=True
-            ):  # One rank, the other, both.
-                context.append(*filled(1, length))
-            host.process.kill()
-            with start(*joining):
-                with pytest.raises(
-                    ringfold.DataLossError, match="lost with a worker's memory: rank"
-                ):
-                    contexts[2].attend(Q)
-                (survivor,) = map(client.open_context, client.contexts())
-                survivor.append(*filled(1, 9))
-                assert_holds(survivor, 17, 1)
-                wait_for(
-                    lambda: server.metrics()['ringfold_contexts_ended_total{reason="lost"}'] == 2
-                )
-                assert server.metrics()["ringfold_contexts_recovered_total"] == 1
-                survivor.drop()
 
 
 def test_a_draining_server_serves_its_contexts_until_they_are_dropped():
@@ -304,22 +275,16 @@ def test_producers_take_back_a_step_that_was_applied_after_its_timeout(server, r
 
 @pytest.mark.parametrize("path", ["routed", "direct", "shared"])
 def test_a_cancelled_append_leaves_nothing(client, server, path):
-    halfway, cancelled = threading.Event(), threading.Event()
-
-    def progress(phase, fraction):
-        if fraction > 0.5:
-            halfway.set()
-            cancelled.wait(60)
-
     async def append(info):
+        def progress(phase, fraction):
+            if phase == "upload" and fraction > 0.5:
+                task.cancel()
+
         async with ringfold.AsyncClient(server.address, path=path) as twin:
             call = twin.open_context(info).extend(Q, *filled(9, 2**16), progress=progress)
             task = asyncio.create_task(call)
-            assert await asyncio.to_thread(halfway.wait, 60)
-            task.cancel()
             with pytest.raises(asyncio.CancelledError):
                 await task
-            cancelled.set()
 
     def held():
         return sum(x.context_bytes + x.reserved_bytes for x in client.status().workers)

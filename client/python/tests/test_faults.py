@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import ringfold
-from ringfold import _connection, _schema
+from ringfold import _schema
 from tests.support.service import serve
 
 Response = _schema.Method("AttendStream").response
@@ -60,14 +60,6 @@ def attend(request):
             return client.attention(*arguments, **keywords)
 
     return attend
-
-
-@pytest.fixture
-def pauses(monkeypatch):
-    """Notes the pauses between attempts, and skips them."""
-    pauses = []
-    monkeypatch.setattr(_connection.Interrupt, "sleep", lambda _, seconds: pauses.append(seconds))
-    return pauses
 
 
 @pytest.fixture

@@ -9,11 +9,13 @@ import ctypes
 import itertools
 import math
 import os
+import signal
 import subprocess
 import sys
 import threading
 import time
 from ctypes import byref, c_size_t, c_uint64, c_void_p
+from pathlib import Path
 
 import pytest
 import torch
@@ -311,11 +313,11 @@ def test_with_host_tensors_copies_overlap_kernels(client, gpu_server, monkeypatc
     def trace():
         return gpu_server.trace.read_bytes()[start:]
 
-    def send(*arguments, send=_paths._run_on_host, **keywords):
+    async def send(*arguments, send=_paths._run_on_host, **keywords):
         if next(turns) == 3:
             last_began.set()
             wait_for(lambda: down in trace())
-        reply = send(*arguments, **keywords)
+        reply = await send(*arguments, **keywords)
         assert last_began.wait(60)
         return reply
 
@@ -330,3 +332,22 @@ def test_a_failed_group_fails_the_call_with_its_own_error(client, monkeypatch):
     with pytest.raises(ringfold.InvalidArgumentError, match="sinks"):
         client.attention(*tensors(), sinks=[0, 0, 0, math.nan])
     assert client.attention(*tensors(), dropout=0.5).summary.seed
+
+
+@pytest.mark.parametrize("storage", [{}, {"storage": "float8_e4m3"}])
+def test_pages_on_a_gpu_outlive_their_worker(gpu_server, storage):
+    def held_files():
+        files = Path(f"/proc/{gpu_server.process.pid}/fd").iterdir()
+        return sum("fake-gpu" in os.path.realpath(file) for file in files)
+
+    q = torch.zeros(1, 1, 16, dtype=torch.float16)
+    with ringfold.Client(gpu_server.address, timeout=120) as client:
+        with client.context(kv_heads=1, head_dim=16, dtype=q.dtype, **storage) as context:
+            context.append(*torch.ones(2, 30, 1, 16, dtype=q.dtype))
+            assert held_files() == 1
+            os.kill(gpu_server.worker_pids()[0], signal.SIGKILL)
+            with context.fork() as fork:
+                out, _ = fork.extend(q, *torch.full((2, 1, 1, 16), 32, dtype=q.dtype))
+            assert (out == 2).all()
+            assert (context.attend(q).out == 1).all()
+        wait_for(lambda: held_files() == 0)

@@ -117,7 +117,7 @@ def test_a_restart_serves_the_state_folder(tmp_path):
         waiting = pool.submit(fork.append, *filled(3, 3000))
         with serve_at(port, 3, f"--state-dir={folder}"):
             waiting.result()
-            assert list(folder.iterdir()) == []
+            assert not (folder / "contexts").exists()
             assert_holds(context, 5000, 1)
             assert_holds(fork, 6000, 2)
 

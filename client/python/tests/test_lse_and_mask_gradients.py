@@ -38,6 +38,14 @@ def random_rules(rng, batch, heads, queries, keys):
             3, 9, (rng.choice([1, batch]), 1)
         )
     rules = {name: x for name, x in rules.items() if rng.random() < 0.4}
+    if rng.random() < 0.3:
+        rules["key_indices"] = torch.rand(batch, queries, keys + 1).argsort()[..., :5] - 1
+    if rng.random() < 0.3:
+        shape = rng.choice([1, batch]), rng.choice([1, heads]), -(-queries // 2), -(-keys // 4)
+        rules |= {"block_size": (2, 4), "block_mask": torch.rand(shape) < 0.8}
+        if rng.random() < 0.5:
+            rules["block_mask"] = torch.randint(5, shape)
+            rules["block_patterns"] = torch.rand(3, 2, 4) < 0.7
     diagonals = ["bottom-right", "top-left", -2, *["valid-end"] * 2 * ("kv_valid_length" in rules)]
     return rules | {"diagonal": rng.choice(diagonals), "seed": rng.getrandbits(64)}
 
@@ -67,6 +75,8 @@ def test_every_rule_and_shape_of_mask(attender, monkeypatch, seed):
             )
             for name in options.keys() & {"key_mask", "position_ids"}:
                 options[name] = options[name].expand(2, -1).flatten()
+            if "key_indices" in options:
+                options["key_indices"] = options["key_indices"].flatten(0, 1)
         if is_swapped:
             qkv = (x.transpose(-2, -3) for x in (q, k, v))
             out, lse = rt.attention(*qkv, **options, layout="bhsd", lse_layout="bsh")

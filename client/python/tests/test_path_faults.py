@@ -6,7 +6,7 @@ import contextlib
 import gc
 import os
 import signal
-import threading
+from collections import defaultdict
 
 import numpy as np
 import pytest
@@ -109,7 +109,9 @@ def test_the_workers_have_the_servers_tls(tmp_path, monkeypatch):
             assert client.attention(X, X, X, path="direct").path == "direct"
         for lacking in None, ringfold.Tls(ca=authority.cert):
             with ringfold.Client(server.address, tls=tls, retries=0) as client:
-                monkeypatch.setattr(client._connection.links, "_tls", lacking)  # For the workers.
+                client.status()
+                settings = defaultdict(lambda x=lacking: x, {server.address: tls})  # By address.
+                monkeypatch.setattr(client._connection.links, "tls_of", settings.__getitem__)
                 with pytest.raises(ringfold.UnavailableError):
                     client.attention(X, X, X, share=Share("test", 0, 1))
 
@@ -251,22 +253,18 @@ def test_producers_ride_out_a_workers_death_in_a_backward_pass(private):
 
 @pytest.mark.parametrize(("path", "phase"), MOMENTS)
 def test_a_cancelled_call_frees_everything(client, server, path, phase):
-    reached, cancelled, epoch = threading.Event(), threading.Event(), client.status().epoch
-
-    def pause(now, fraction):
-        if now == phase:
-            reached.set()
-            cancelled.wait(60)
+    epoch = client.status().epoch
 
     async def main():
+        def cancel(now, fraction):
+            if now == phase:
+                task.cancel()
+
         async with ringfold.AsyncClient(server.address, path=path) as twin:
-            call = twin.attention(LARGE, LARGE, LARGE, window=WINDOWS[phase], progress=pause)
+            call = twin.attention(LARGE, LARGE, LARGE, window=WINDOWS[phase], progress=cancel)
             task = asyncio.create_task(call)
-            assert await asyncio.to_thread(reached.wait, 60)
-            task.cancel()
             with contextlib.suppress(asyncio.CancelledError):
                 await task
-            cancelled.set()
             assert task.cancelled()
             await_idle(client)
 

@@ -275,7 +275,7 @@ def test_ranks_on_two_hosts(tmp_path):
         "test_ranks.check_a_call(test_ranks.open_rank())\n"
     )
     try:
-        with hosts.two_hosts() as pair:
+        with hosts.make_hosts(2) as pair:
             processes = [
                 subprocess.Popen(
                     [

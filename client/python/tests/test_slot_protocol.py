@@ -13,6 +13,7 @@ from test_path_faults import await_idle
 
 import ringfold
 from ringfold import _channel, _schema
+from ringfold._blocking import Blocking
 from ringfold._memory import F_ADD_SEALS, F_SEAL_SHRINK, memfd_create
 from tests.support.service import serve
 
@@ -63,7 +64,9 @@ class Peer:
         return self.loan.recv(1024).decode()
 
     def begin(self, has_slots=True, key=KEY, offset=SLOT, direct=None, **sizes):
-        channel = self.stack.enter_context(_channel.open_channel(self.client.address, None))
+        channel = self.stack.enter_context(
+            Blocking().open(*_channel.arguments(self.client.address, None))
+        )
         self.call = channel.stream_stream(ATTEND.path)(iter(self.outbox.get, None), 60)
         start = {"region": self.name, "key": key, "offset": offset}
         slots = {"start": start, "slot_bytes": SLOT, "count": COUNT, **sizes} if has_slots else None

@@ -105,7 +105,8 @@ def test_keywords_are_the_options_of_the_proto_file(method, keywords):
 
     options = set(names(_schema.Method(method).request().header.options.DESCRIPTOR))
     others = {*ringfold.PathOptions.__annotations__, *_options.AttentionTensors.__annotations__}
-    assert set(keywords.__annotations__) - others == options
+    options -= {"traceparent", "tracestate"}  # They come from the caller's span.
+    assert set(keywords.__annotations__) - (others - {"label"}) == options
     assert options <= set(_options._FIELDS)
 
 

@@ -23,7 +23,7 @@ image:
   pullSecrets: []
 
 # Flags of `ringfold serve`, in camel case: threads, memoryLimit, kernel, hardware, maxWaiting,
-# stallTimeout, heartbeatTimeout, progressTimeout, contextTtl, logLevel and logFormat.
+# stallTimeout, heartbeatTimeout, progressTimeout, contextTtl, slowStep, logLevel and logFormat.
 # threads is for the backend cpu, and kernel for cuda. memoryLimit is written as in 8GiB, not 8Gi.
 server:
   logFormat: json
@@ -44,8 +44,14 @@ sharedMemory: 8Gi
 multiNode:
   # Pods in each group. Above 1, the chart makes a LeaderWorkerSet in place of a Deployment.
   pods: 1
-  # The pods' network interface on which NCCL finds its peers.
-  interface: eth0
+  # Several pods of one GPU each are refused without this, since pods do not share NVLink, even on
+  # one node. It is for nodes that have one GPU.
+  allowOneGpuPods: false
+  # For NCCL's sockets. By default, the interface on which the group joins.
+  interface: ""
+  # Of the LeaderWorkerSet, such as the queue of a gang scheduler.
+  labels: {}
+  annotations: {}
   # A node label. Each group then has one value of it, such as a rack, to itself.
   exclusiveTopology: ""
   # A Secret whose key `secret` has at least 16 characters. By default the chart makes one. Groups
@@ -67,6 +73,8 @@ auth:
   enabled: true
   # A Secret whose key `tokens` has one token to a line. By default the chart makes one.
   existingSecret: ""
+  # A Secret whose key `tokens` has those that also see and cancel every caller's calls.
+  operatorSecret: ""
 
 tls:
   enabled: true
@@ -121,7 +129,8 @@ drain:
 # Counted in groups. A surge needs room for one more group.
 rollout:
   maxSurge: 1
-  maxUnavailable: 0
+  # auto is 0 for groups of one pod. For larger ones it is 1, since 0 needs LeaderWorkerSet 0.9.
+  maxUnavailable: auto
 
 podDisruptionBudget:
   enabled: true
@@ -206,6 +215,7 @@ affinity: {}
 topologySpreadConstraints: []
 priorityClassName: ""
 runtimeClassName: ""
+# By itself it gives no gang scheduling: see docs/deployment.md.
 schedulerName: ""
 # Ringfold does not call the Kubernetes API, and no token is mounted.
 serviceAccountName: ""

@@ -6,16 +6,31 @@
 
 #include "engine/problem/bias.h"
 #include "kernels/cuda/device/float8.h"
+#include "kernels/cuda/device/splits.h"
 
 namespace ringfold::cuda {
 
-// One block. A sequence's keys are split evenly among the partial results.
+// How many of the partial results a sequence uses: its share of the patches that fill the GPU once.
+// More would leave the GPU nearly idle during the last of them.
+RINGFOLD_DEVICE int64_t SplitsOf(const CacheParams& params, int64_t keys) {
+  if (params.partials.count == 1 || params.step.sequences == 1) return params.partials.count;
+  float total = 0;
+  for (int sequence = Lane(); sequence < params.step.sequences; sequence += kWarpSize) {
+    const CachedSequence s = params.step.Read<DeviceReader>(sequence);
+    total += static_cast<float>(s.end_slot - s.first_slot);
+  }
+  const float share = static_cast<float>(keys * params.busy_patches) / fmaxf(WarpSum(total), 1);
+  return Clamped(static_cast<int64_t>(share + 0.01F), 1, params.partials.count);
+}
+
+// One block.
 RINGFOLD_DEVICE void WritePatch(const CacheParams& params) {
   const CacheStep& step = params.step;
   const Partials& partials = params.partials;
   const int64_t sequence = BlockIndex() / partials.count, split = BlockIndex() % partials.count;
   const CachedSequence s = step.Read<DeviceReader>(sequence);
-  const int64_t share = (s.end_slot - s.first_slot + partials.count - 1) / partials.count;
+  const int64_t splits = SplitsOf(params, s.end_slot - s.first_slot),
+                share = (s.end_slot - s.first_slot + splits - 1) / splits;
   const int64_t keys =
       Max<int64_t>(kLeastSplitKeys, (share + kKeyMultiple - 1) / kKeyMultiple * kKeyMultiple);
   const auto begin = static_cast<int32_t>(Min<int64_t>(s.first_slot + split * keys, s.end_slot));
@@ -107,33 +122,30 @@ RINGFOLD_DEVICE void BeginCacheStep(const CacheParams& params) {
   AppendRow(params.step, RowOfWarp() - patches * kRowsPerBlock);
 }
 
-// A block merges and finishes one row.
+// Merges and finishes the rows.
+template <int kCount>
 RINGFOLD_DEVICE void MergeCacheStep(const CacheMergeParams& params) {
   const Partials& partials = params.partials;
   const StepResult& result = params.result;
-  const int64_t row = BlockIndex(), head = row % params.heads;
-  const auto lse_of = [&](int64_t i) { return Load<float>(partials.Lse(i, row)); };
+  const int64_t row = RowOfWarp() / params.warps_per_row, head = row % params.heads;
+  if (row >= partials.rows) return;
   const float sink = result.sinks != 0 ? Load<float>(result.sinks + 4 * head) : kNegativeInfinity;
-  float top = sink, sum = 0;
-  for (int i = Lane(); i < partials.count; i += kWarpSize) top = fmaxf(top, lse_of(i));
-  top = SafeTop(WarpMax(top));
-  for (int i = Lane(); i < partials.count; i += kWarpSize) sum += expf(lse_of(i) - top);
-  sum = WarpSum(sum) + expf(sink - top);
-  if (ThreadIndex() == 0) {
+  SplitSum<kCount> part(
+      {partials.Lse(0, row), partials.Out(0, row), partials.bytes_each(), partials.bytes_each(),
+       static_cast<int>(partials.count), static_cast<int>(partials.dim)},
+      static_cast<int>(RowOfWarp() - row * params.warps_per_row), params.split_lanes);
+  if (!part.is_writer) return;
+  part.RaiseTop(fmaxf(part.top, sink));
+  const float top = SafeTop(part.top), sum = part.sum + expf(sink - top);
+  if (part.first == 0) {
     Store(params.queries.Find(result.lse, row / params.heads, head),
           Rebased(top + logf(sum), result.lse_base2 ? kLog2E : 1));
   }
-
   const auto type = static_cast<Element>(result.dtype);
-  for (int64_t d = ThreadIndex(); d < partials.dim; d += kThreads) {
-    float total = 0;
-    RINGFOLD_UNROLL_BY(8)
-    for (int i = 0; i < partials.count; ++i) {
-      const float side = lse_of(i), element = Load<float>(partials.Out(i, row) + 4 * d);
-      total += expf(side - top) * (side == kNegativeInfinity ? 0 : element);
-    }
-    StoreFloats<1>(type, result.out + (row * partials.dim + d) * BytesOf(type),
-                   {{sum == 0 ? 0 : total / sum}});
+  RINGFOLD_UNROLL
+  for (int i = 0; i < kCount; ++i) {  // The result may be aligned only to its elements.
+    StoreFloats<1>(type, result.out + (row * partials.dim + part.first + i) * BytesOf(type),
+                   {{sum == 0 ? 0 : part.terms.at[i] / sum}});
   }
 }
 

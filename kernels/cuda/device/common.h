@@ -56,6 +56,18 @@ RINGFOLD_DEVICE uint32_t AtLeast(uint32_t pair, uint32_t least) {
   return ((pair & 0x7fff7fff) + (0x8000 - least) * 0x10001) >> 15 & 0x10001;
 }
 
+// The pair, with zeros for its infinities and NaNs.
+template <Element kType>
+RINGFOLD_DEVICE uint32_t FiniteOf(uint32_t pair) {
+  return pair & ~(AtLeast(pair, kInfinity<kType>) * 0xffff);
+}
+// A positive number for each NaN and each infinity of one sign, and otherwise 0.
+template <Element kType>
+RINGFOLD_DEVICE uint32_t MarksOf(uint32_t pair, bool negative) {
+  const uint32_t has_sign = (negative ? pair : ~pair) >> 15;
+  return (AtLeast(pair, kInfinity<kType> + 1) | (AtLeast(pair, kInfinity<kType>) & has_sign)) << 14;
+}
+
 RINGFOLD_DEVICE int BytesOf(Element type) { return type == Element::kFloat32 ? 4 : 2; }
 
 template <int kCount>

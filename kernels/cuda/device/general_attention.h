@@ -10,7 +10,7 @@ namespace ringfold::cuda {
 
 class GeneralAttention {
   using Tile = GeneralTiles;
-  static constexpr int kRows = Tile::kRows;
+  static constexpr int kRows = Tile::kRows, kColumns = GeneralShape::kColumns;
 
  public:
   RINGFOLD_DEVICE explicit GeneralAttention(const AttendParams& params)
@@ -31,10 +31,11 @@ class GeneralAttention {
 
  private:
   RINGFOLD_DEVICE void AttendToPatch() {
-    for (int key = tile_.band().begin; key < tile_.band().end; key += GeneralShape::kColumns) {
+    for (int key = tile_.band().begin; key < tile_.band().end;
+         key = tile_.NextShown(key + kColumns, kColumns)) {
       const auto columns_of = [&](bool is_value) {
-        return [&, vectors = tile_.Finder(is_value)](int j) {
-          return tile_.IsPresent(key + j) ? vectors(key + j) : 0;
+        return [&, is_value, finder = tile_.Finder()](int j) {
+          return tile_.IsPresent(key + j) ? finder.Find(key + j, is_value) : 0;
         };
       };
       const auto stored = [&](bool is_value) {

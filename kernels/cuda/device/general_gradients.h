@@ -26,10 +26,10 @@ class GeneralGradients {
       Tile::LoadRows(operand, params_.dtype, tile_.SizeOf(operand),
                      [&](int row) { return row < band.tokens ? tile_.Row(row, operand) : 0; });
     }
-    for (int head = tile_.first_head(); head < tile_.end_head(); ++head) {
-      for (int column = band.begin; column < band.end; column += GeneralShape::kColumns)
-        Gather(head, column);
-    }
+    constexpr int kColumns = GeneralShape::kColumns;
+    for (auto at = tile_.Seek({tile_.first_head(), band.begin}, kColumns);
+         at.head < tile_.end_head(); at = tile_.Seek({at.head, at.column + kColumns}, kColumns))
+      Gather(at.head, at.column);
     RINGFOLD_UNROLL
     for (int r = 0; r < kRows; ++r) {
       if (Tile::RowOf(r) >= band.tokens) continue;

@@ -53,6 +53,34 @@ class GradientTile {
     return kOfKeys ? patch_.FirstHeadOf(own_head_ + 1) : own_head_ + 1;
   }
 
+  // Some columns of one head.
+  struct Cursor {
+    int head, column;
+  };
+  // From one on, the next `count` of which the masks leave some, or else end_head(). All the
+  // block's threads must call it.
+  RINGFOLD_DEVICE Cursor Seek(Cursor at, int count) const {
+    while (at.head < end_head()) {
+      const int left = Min(count, band_.end - at.column);
+      if (left <= 0) {
+        at = {at.head + 1, band_.begin};
+      } else if (!Covered(at, left).any) {
+        at.column = patch_.EndOfBlock(at.column + left - 1, !kOfKeys);
+      } else if (params_.has_mask && !AnyInBlock(ShowsSome(at, left))) {
+        at.column += count;
+      } else {
+        break;
+      }
+    }
+    return at;
+  }
+  RINGFOLD_DEVICE bool Covers(Cursor at, int count) const {
+    return band_.Covers(at.column, count) && Covered(at, count).all;
+  }
+  RINGFOLD_DEVICE Picks PicksOf(int row) const {
+    return kOfKeys ? patch_.QueriesOf(first_ + row) : patch_.KeysOf(first_ + row);
+  }
+
   RINGFOLD_DEVICE int SizeOf(int operand) const {
     return operand == 0 ? params_.head_dim : params_.value_dim;
   }
@@ -108,6 +136,20 @@ class GradientTile {
   static RINGFOLD_DEVICE int64_t Index(const AttendParams& params) {
     const int64_t index = BlockIndex() / params.blocks_per_tile;
     return kOfKeys ? index : params.tiles - 1 - index;
+  }
+
+  RINGFOLD_DEVICE Coverage Covered(Cursor at, int count) const {
+    const Extent rows{first_, band_.tokens}, columns{at.column, count};
+    return patch_.Covered({at.head, 1}, kOfKeys ? columns : rows, kOfKeys ? rows : columns);
+  }
+  // Of this thread's share of the pairs.
+  RINGFOLD_DEVICE bool ShowsSome(Cursor at, int count) const {
+    RINGFOLD_UNROLL_BY(1)
+    for (int i = ThreadIndex(); i < band_.tokens * count; i += kThreads) {
+      const int row = i / count, column = at.column + i % count;
+      if (patch_.IsShown(QueryOf(row, column), at.head, KeyOf(row, column))) return true;
+    }
+    return false;
   }
 
   RINGFOLD_DEVICE int QueryOf(int row, int column) const { return kOfKeys ? column : first_ + row; }

@@ -14,8 +14,13 @@
 #define RINGFOLD_UNROLL RINGFOLD_PRAGMA(unroll)
 #define RINGFOLD_UNROLL_BY(count) RINGFOLD_PRAGMA(unroll count)
 #define RINGFOLD_KERNEL(name, Params)                       \
+  RINGFOLD_DEVICE void name##_body(const Params& params);   \
   extern "C" __global__ void __launch_bounds__(kThreads, 2) \
-      name(const __grid_constant__ Params params)
+      name(const __grid_constant__ Params params) {         \
+    FollowEarlierKernels();                                 \
+    name##_body(params);                                    \
+  }                                                         \
+  RINGFOLD_DEVICE void name##_body(const Params& params)
 
 namespace ringfold::cuda {
 
@@ -30,6 +35,16 @@ RINGFOLD_DEVICE bool AnyInBlock(bool vote) { return __syncthreads_or(vote) != 0;
 RINGFOLD_DEVICE void SyncWarp() { __syncwarp(); }
 RINGFOLD_DEVICE float ShuffleXor(float value, int lanes) {
   return __shfl_xor_sync(~0u, value, lanes);
+}
+RINGFOLD_DEVICE Address FromLane(Address value, int lane) { return __shfl_sync(~0u, value, lane); }
+
+// From sm_90 on, a kernel can be launched to start before the one that precedes it has ended. It
+// must call this before it touches memory. Then the next may start in its turn.
+RINGFOLD_DEVICE void FollowEarlierKernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
 }
 
 template <typename T>
@@ -54,7 +69,8 @@ RINGFOLD_DEVICE uint32_t SharedAddress(int offset) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(shared_memory)) + offset;
 }
 
-// Starts to copy 16, 8 or 4 bytes to shared memory or, unless `present`, to fill them with zeros.
+// Starts to copy 16, 8 or 4 bytes to shared memory. Unless `present`, it reads nothing and fills
+// them with zeros.
 template <int kBytes = 16>
 RINGFOLD_DEVICE void CopyAsync(int offset, Address from, bool present) {
   if constexpr (kBytes == 16) {
@@ -70,6 +86,13 @@ RINGFOLD_DEVICE void CopyAsync(int offset, Address from, bool present) {
 }
 // Waits for this thread's copies. Other threads see them after a barrier.
 RINGFOLD_DEVICE void WaitForCopies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+// Makes a group of this thread's copies since the last group, even if there are none.
+RINGFOLD_DEVICE void EndCopyGroup() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+// Waits for all its groups but the last kLeft.
+template <int kLeft>
+RINGFOLD_DEVICE void WaitForCopyGroups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kLeft) : "memory");
+}
 
 // Four 8x8 matrices of 16-bit elements. Lane 8j + r gives the offset of row r of matrix j.
 template <bool kTransposed>
@@ -113,6 +136,18 @@ RINGFOLD_DEVICE uint32_t Pack(float low, float high) {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   } else {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+// Half by half, with subnormal numbers.
+template <Element kType>
+RINGFOLD_DEVICE uint32_t MultiplyPairs(uint32_t a, uint32_t b) {
+  uint32_t pair;
+  if constexpr (kType == Element::kFloat16) {
+    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
+  } else {  // sm_80 has no mul for these.
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(0x80008000));
   }
   return pair;
 }

@@ -4,7 +4,7 @@
 #define RINGFOLD_KERNELS_CUDA_DEVICE_MASKS_H_
 
 #include "engine/problem/bias.h"
-#include "kernels/cuda/device/common.h"
+#include "kernels/cuda/device/sparse.h"
 
 namespace ringfold::cuda {
 
@@ -22,13 +22,25 @@ RINGFOLD_DEVICE float LoadBias(Element type, Address address) {
 // What BiasGroup::Survey works on. The lanes share a scan, and the first keeps the results.
 struct SurveyRows {
   const SurveyParams& params;
+  const SurveyRun& run;
   Address mask, biases;
-  int64_t first_key;
+  int query, head;  // The first counts from the run's.
 
   RINGFOLD_DEVICE RowBias Scan(int64_t begin, int64_t end) const {
     RowBias all;
-    for (int64_t key = begin + Lane(); key < end; key += kWarpSize) {
-      if (IsMaskedKey(params.key_mask, first_key + key)) continue;
+    const SparseParams& sparse = params.sparse;
+    const Picks picks{sparse.indices + 4 * (run.first_query + query) * sparse.width, sparse.width,
+                      run.key_in_sequence};
+    if (sparse.indices != 0) {
+      begin = picks.Find(static_cast<int>(begin));
+      end = picks.Find(static_cast<int>(end));
+    }
+    for (auto i = static_cast<int>(begin + Lane()); i < end; i += kWarpSize) {
+      const int key = sparse.indices != 0 ? picks.At(i) : i;
+      if (IsMaskedKey(params.key_mask, run.first_key + key) ||
+          IsOffBlocks(sparse, run.sequence, head, run.query_in_sequence + query,
+                      run.key_in_sequence + key))
+        continue;
       const int64_t stride = params.mask_key_stride;
       all.Join({stride == 0 ? 0 : LoadBias(params.mask_dtype, mask + key * stride), 1});
     }
@@ -59,8 +71,8 @@ RINGFOLD_DEVICE void SurveyBiases(const SurveyParams& params) {
   };
   const BiasGroup group{Min(run.group_size, run.queries - query), run.keys, run.lowest + query,
                         run.highest + query};
-  group.Survey(SurveyRows{params, row(run.mask, params.mask), row(run.biases, params.biases),
-                          run.first_key});
+  group.Survey(SurveyRows{params, run, row(run.mask, params.mask), row(run.biases, params.biases),
+                          static_cast<int>(query), params.first_head + static_cast<int>(head)});
 }
 
 }  // namespace ringfold::cuda

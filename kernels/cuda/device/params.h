@@ -60,6 +60,19 @@ struct Operands {
   T result;  // The rounded out, where a kernel may write that itself.
 };
 
+// A problem's Sparsity. What it lacks is 0.
+struct SparseParams {
+  Address seen = 0, whole = 0;  // The bits of the blocks, and of those without a pattern.
+  Address pattern_ids = 0, patterns = 0;
+  int64_t sequence_words = 0, head_words = 0;  // 0 broadcasts.
+  int32_t line_words = 0, block_queries = 1, block_keys = 1;
+
+  int32_t width = 0;
+  Address indices = 0;
+  // Backward: for one key after another, the int32 global positions of the queries that pick it.
+  Address picker_starts = 0, pickers = 0;
+};
+
 // Consecutive queries against consecutive keys of one sequence, both counted from 0, as the
 // launch's heads are. Patches with the same queries can form a *chain*, such as one over many
 // pages. They then follow one another, share their tiles, and are folded into the state together.
@@ -76,6 +89,7 @@ struct Patch {
   int32_t lowest = 0, highest = 0;  // A key is visible if lowest <= key - query <= highest.
   int32_t key_begin = 0;            // Earlier keys are left out.
   int32_t first_appended = 0;       // The key of the tree mask's first column.
+  int32_t query_in_sequence = 0, key_in_sequence = 0;  // Of the first, if the problem is sparse.
   bool continues_chain = false;
 };
 
@@ -84,6 +98,7 @@ struct AttendParams {
   Address patches = 0, guards = 0;
   int32_t patch_count = 0;
   int64_t tiles = 0;
+  int32_t tiles_per_patch = 0;  // If they all have as many, which saves searching for a tile's.
   int32_t blocks_per_tile = 0;
   // The heads of a query that are adjacent rows of one block, and so share its reading of the keys.
   int32_t fold = 1;
@@ -103,6 +118,8 @@ struct AttendParams {
   Paging paging;
   int64_t key_page_stride = 0, value_page_stride = 0;
 
+  SparseParams sparse;
+
   float scale = 1;
   bool has_extras = false;  // Whether any of the rest applies.
   float softcap = 0;
@@ -118,33 +135,35 @@ struct AttendParams {
 enum class Role : uint8_t {
   kPlain,   // Forward, with only the band.
   kExtras,  // Forward, with the extras, chains and folded heads.
-  kDecode,  // The same, for up to kDecodeRows rows.
-  kWide,    // The same, for heads that are too wide for one warp.
+  kDecode,  // The same, for up to kDecodeRows rows or for heads above kNarrowDim.
+  kDecodeFloat8,
   kQueryGradients,
   kKeyGradients,
 };
 
 // The tensor-core kernels: name, type, largest head size and role. Smaller head sizes come first.
 // clang-format off
+#define RINGFOLD_DECODE_KERNELS(F, tag, type, dim) \
+  F(decode_##tag##_##dim, type, dim, kDecode) \
+  F(decode_##tag##_##dim##_float8, type, dim, kDecodeFloat8)
 #define RINGFOLD_KERNELS_OF_SIZE(F, tag, type, dim) \
   F(attend_##tag##_##dim, type, dim, kPlain) \
   F(attend_##tag##_##dim##_extras, type, dim, kExtras) \
-  F(decode_##tag##_##dim, type, dim, kDecode) \
+  RINGFOLD_DECODE_KERNELS(F, tag, type, dim) \
   F(dq_##tag##_##dim, type, dim, kQueryGradients) \
   F(dkv_##tag##_##dim, type, dim, kKeyGradients)
+#define RINGFOLD_KERNELS_OF_TYPE(F, tag, type) \
+  RINGFOLD_KERNELS_OF_SIZE(F, tag, type, 64) \
+  RINGFOLD_KERNELS_OF_SIZE(F, tag, type, 128) \
+  RINGFOLD_KERNELS_OF_SIZE(F, tag, type, 256) \
+  RINGFOLD_DECODE_KERNELS(F, tag, type, 576)
 #define RINGFOLD_TENSOR_CORE_KERNELS(F) \
-  RINGFOLD_KERNELS_OF_SIZE(F, f16, kFloat16, 64) \
-  RINGFOLD_KERNELS_OF_SIZE(F, f16, kFloat16, 128) \
-  RINGFOLD_KERNELS_OF_SIZE(F, f16, kFloat16, 256) \
-  F(attend_f16_wide, kFloat16, kWideDim, kWide) \
-  RINGFOLD_KERNELS_OF_SIZE(F, bf16, kBFloat16, 64) \
-  RINGFOLD_KERNELS_OF_SIZE(F, bf16, kBFloat16, 128) \
-  RINGFOLD_KERNELS_OF_SIZE(F, bf16, kBFloat16, 256) \
-  F(attend_bf16_wide, kBFloat16, kWideDim, kWide)
+  RINGFOLD_KERNELS_OF_TYPE(F, f16, kFloat16) \
+  RINGFOLD_KERNELS_OF_TYPE(F, bf16, kBFloat16)
 // clang-format on
 
 inline constexpr int kDecodeRows = 16;
-inline constexpr int kNarrowDim = 256, kWideDim = 576;
+inline constexpr int kNarrowDim = 256;
 inline constexpr int kMostSharedBytes = 99 * 1024;  // For a block, on every GPU from sm_80 on.
 
 // A block keeps a tile's *rows*, and the *columns* stream past them. The rows are queries and the
@@ -154,19 +173,31 @@ struct TensorCoreShape {
   static constexpr bool kIsBackward = kRole >= Role::kQueryGradients;
   // Of 16 rows, for each warp.
   static constexpr int kRowTiles = kRole == Role::kPlain && kDim <= 128 ? 2 : 1;
-  // When decoding, the warps share the rows and divide the columns. With wide heads they share
-  // both, and divide the head.
-  static constexpr bool kSharesRows = kRole == Role::kDecode || kRole == Role::kWide;
-  static constexpr int kRows = kSharesRows ? kDecodeRows : kWarps * kRowTiles * 16;
-  static constexpr int kWarpColumns =
-      kRole == Role::kPlain ? (kDim <= 64 ? 64 : 32)
-                            : (kRole == Role::kDecode || kDim == kNarrowDim ? 16 : 32);
-  static constexpr int kColumns = kRole == Role::kDecode ? kWarps * kWarpColumns : kWarpColumns;
+  static constexpr int kRows = kWarps * kRowTiles * 16;
+  static constexpr int kColumns =
+      kRole == Role::kPlain ? (kDim <= 64 ? 64 : 32) : (kDim == kNarrowDim ? 16 : 32);
   static constexpr int kParts = kRole == Role::kKeyGradients && kDim > 128 ? 2 : 1;
-  static constexpr int kSharedBytes = (kRows + 2 * kColumns) * kDim * 2 * (kIsBackward ? 2 : 1) +
-                                      (kIsBackward ? kRows * 8 : 0) +
-                                      (kRole == Role::kWide ? kWarps * kRows * kColumns * 4 : 0);
+  static constexpr int kSharedBytes =
+      (kRows + 2 * kColumns) * kDim * 2 * (kIsBackward ? 2 : 1) + (kIsBackward ? kRows * 8 : 0);
   static_assert(kSharedBytes <= kMostSharedBytes);
+};
+
+// When decoding, the warps share the rows. They divide the keys or, if it is wide, the head. Each
+// has a ring of *slots*, and a slot holds its part of some keys, or of their values, as stored.
+template <int kDim, Role kRole>
+  requires(kRole == Role::kDecode || kRole == Role::kDecodeFloat8)
+struct TensorCoreShape<kDim, kRole> {
+  static constexpr bool kIsFloat8 = kRole == Role::kDecodeFloat8, kDividesHead = kDim > 128;
+  static constexpr int kRows = kDecodeRows, kParts = 1;
+  static constexpr int kWarpDim = kDividesHead ? kDim / kWarps : kDim;
+  static constexpr int kElementBytes = kIsFloat8 ? 1 : 2, kKeys = 32 / kElementBytes;
+  // An odd number of 16-byte chunks, so that the rows of an ldmatrix fall in different banks.
+  static constexpr int kPitch = kWarpDim * kElementBytes | 16;
+  static constexpr int kSlotBytes = kKeys * (kPitch + (kIsFloat8 ? 4 : 0));  // With the scales.
+  // Where the warps add up their dot products, twice over.
+  static constexpr int kDotBytes = kDividesHead ? 2 * kWarps * kRows * kKeys * 4 : 0;
+  static constexpr int kSlots = (kMostSharedBytes - kDotBytes) / (kWarps * kSlotBytes);
+  static constexpr int kSharedBytes = kWarps * kSlots * kSlotBytes + kDotBytes;
 };
 
 struct GeneralShape {
@@ -189,6 +220,10 @@ struct Splits {
   Address split_out = 0, split_lse = 0;
   int32_t tokens = 0, count = 0;
 };
+
+// A lane reads so many splits at a time, and so many adjacent elements of each.
+inline constexpr int kSplitsInFlight = 8;
+RINGFOLD_EVERYWHERE inline int SplitElements(int64_t dim) { return dim % 4 == 0 ? 4 : 1; }
 
 struct SplitParams {
   Address records = 0;
@@ -229,6 +264,8 @@ struct SurveyRun {
   int64_t first_key = 0;  // In the request.
   int64_t queries = 0, keys = 0, lowest = 0, highest = 0;
   int64_t group_size = 1;
+  int64_t sequence = 0, first_query = 0;
+  int32_t query_in_sequence = 0, key_in_sequence = 0;
 };
 
 struct SurveyParams {
@@ -238,6 +275,8 @@ struct SurveyParams {
   Element mask_dtype = Element::kFloat32;
   Strides mask, biases;
   int64_t mask_key_stride = 0;
+  SparseParams sparse;  // With that, a group is one query.
+  int32_t first_head = 0;
 };
 
 // Some tokens' rows, in a launch of the kernels that go with a library's. Their head sizes are
@@ -341,14 +380,16 @@ struct CacheParams {
   Partials partials;
   Address patches = 0;
   int64_t tiles_per_patch = 0;
+  int64_t busy_patches = 0;  // As many as the GPU works on at once.
 };
-inline constexpr int kLeastSplitKeys = 256, kKeyMultiple = 64;
+inline constexpr int kLeastSplitKeys = 256, kKeyMultiple = 32;
 
 struct CacheMergeParams {
   Partials partials;
   StepResult result;
   TokenSplit queries;
   int32_t heads = 0;
+  int32_t split_lanes = 1, warps_per_row = 1;  // See device/splits.h.
 };
 
 }  // namespace ringfold::cuda

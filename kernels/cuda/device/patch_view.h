@@ -16,7 +16,10 @@ class PatchView {
 
   // Moves to the last patch of the tile's chain.
   RINGFOLD_DEVICE void Find(int64_t tile) {
-    address_ = FindRecord<Patch>(params_.patches, params_.patch_count, tile);
+    address_ =
+        params_.tiles_per_patch > 0
+            ? params_.patches + static_cast<int>(tile) / params_.tiles_per_patch * sizeof(Patch)
+            : FindRecord<Patch>(params_.patches, params_.patch_count, tile);
   }
 
   RINGFOLD_DEVICE Patch get() const { return Load<Patch>(address_); }
@@ -70,6 +73,34 @@ class PatchView {
     return Load<uint8_t>(params_.tree_mask + row + (key - get().first_appended)) == 0;
   }
 
+  // How much of some pairs the block mask leaves, if there is one.
+  RINGFOLD_DEVICE Coverage Covered(Extent heads, Extent queries, Extent keys) const {
+    if (params_.sparse.seen == 0) return {};
+    const Patch patch = get();
+    return CoverageOf(params_.sparse, patch.sequence,
+                      {params_.first_head + heads.first, heads.count},
+                      {patch.query_in_sequence + queries.first, queries.count},
+                      {patch.key_in_sequence + keys.first, keys.count});
+  }
+  // The first query, or key, of the next block.
+  RINGFOLD_DEVICE int EndOfBlock(int token, bool is_key) const {
+    const int size = is_key ? params_.sparse.block_keys : params_.sparse.block_queries;
+    const int origin = is_key ? get().key_in_sequence : get().query_in_sequence;
+    return (BlockOf(origin + token, size) + 1) * size - origin;
+  }
+
+  RINGFOLD_DEVICE Picks KeysOf(int query) const {
+    const SparseParams& sparse = params_.sparse;
+    return {sparse.indices + 4 * (get().first_query + query) * sparse.width, sparse.width,
+            get().key_in_sequence};
+  }
+  RINGFOLD_DEVICE Picks QueriesOf(int key) const {
+    const Address starts = params_.sparse.picker_starts + 8 * (get().first_key + key);
+    const auto first = Load<int64_t>(starts);
+    return {params_.sparse.pickers + 4 * first, static_cast<int>(Load<int64_t>(starts + 8) - first),
+            static_cast<int>(get().first_query)};
+  }
+
   // From a dot product to a score, in two steps. The second gives -inf if a mask hides the key.
   RINGFOLD_DEVICE float Capped(float dot) const {
     const float score = dot * params_.scale;
@@ -77,6 +108,10 @@ class PatchView {
   }
   RINGFOLD_DEVICE float Masked(float score, int query, int head, int key) const {
     if (IsPadding(key)) return kNegativeInfinity;
+    if (params_.sparse.seen != 0 &&
+        IsOffBlocks(params_.sparse, get().sequence, params_.first_head + head,
+                    get().query_in_sequence + query, get().key_in_sequence + key))
+      return kNegativeInfinity;
     if (params_.slopes != 0) {
       const auto slope = Load<float>(params_.slopes + (get().slope_offset + head) * sizeof(float));
       score -= slope * fabsf(static_cast<float>(key - query - get().shift));
@@ -89,6 +124,15 @@ class PatchView {
     const auto row = Load<RowBias>(Biases(query, head));
     if (bias <= row.Floor(type == Element::kFloat16)) return kNegativeInfinity;
     return (score + (bias - row.early())) - row.late();
+  }
+
+  // Whether a pair gets past the dense mask, which the patch must have.
+  RINGFOLD_DEVICE bool IsShown(int query, int head, int key) const {
+    const Element type = params_.mask_dtype;
+    const Address element = MaskRow(query, head) + key * params_.mask_key_stride;
+    if (type == Element::kBool) return Load<uint8_t>(element) != 0;
+    return !(LoadBias(type, element) <=
+             Load<RowBias>(Biases(query, head)).Floor(type == Element::kFloat16));
   }
 
   // A given lse, in the terms of those scores.

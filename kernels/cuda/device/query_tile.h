@@ -7,8 +7,27 @@
 
 namespace ringfold::cuda {
 
+// Gives the address of each of a patch's keys, or of its value, wherever it lies.
+struct KeyFinder {
+  const AttendParams& params;
+  Address keys, values;
+  int64_t sequence;
+  Picks picks;
+
+  RINGFOLD_DEVICE Address Find(int key, bool is_value) const {
+    if (params.sparse.indices != 0) key = params.paging.SlotsBefore(picks.At(key));
+    const Vectors all{is_value ? values : keys,
+                      is_value ? params.value_page_stride : params.key_page_stride,
+                      is_value ? params.strides.v.token : params.strides.k.token};
+    if (!params.is_paged) return all.data + key * all.token;
+    return params.paging.Find(all, params.paging.PageOf<DeviceReader>(sequence, key), key, 0);
+  }
+};
+
 // A tile of a chain's queries, for some heads of one KV head. Row r is head r % fold of the tile's
 // query r / fold. With kIsPlain, nothing is folded and a chain is one patch.
+//
+// With key_indices a tile is one query, and a *key* is then an index into that one's list.
 template <bool kIsPlain>
 class QueryTile {
  public:
@@ -22,7 +41,7 @@ class QueryTile {
       heads_ = patch_.FirstHeadOf(kv_head + 1) - head_;
     }
     const Patch patch = patch_.get();
-    const int height = rows / fold();
+    const int height = has_picks() ? 1 : rows / fold();
     first_query_ = static_cast<int>(Index(params) - patch.first_tile) * height;
     Enter(Min(height, patch.query_count - first_query_));
   }
@@ -56,43 +75,71 @@ class QueryTile {
   RINGFOLD_DEVICE Address Lse(int row) const { return patch_.Stats(QueryOf(row), HeadOf(row)); }
   RINGFOLD_DEVICE Address Keys() const { return patch_.Key(0, patch_.KvHeadOf(head_)); }
   RINGFOLD_DEVICE Address Values() const { return patch_.Value(0, patch_.KvHeadOf(head_)); }
-
-  // Gives the address of each key, or of each value, wherever it lies.
-  RINGFOLD_DEVICE auto Finder(bool is_value) const {
-    const Vectors all{is_value ? Values() : Keys(),
-                      is_value ? params_.value_page_stride : params_.key_page_stride,
-                      is_value ? params_.strides.v.token : params_.strides.k.token};
-    return [&params = params_, all, sequence = patch_.get().sequence](int key) -> Address {
-      if (!params.is_paged) return all.data + key * all.token;
-      return params.paging.Find(all, params.paging.PageOf<DeviceReader>(sequence, key), key, 0);
-    };
+  RINGFOLD_DEVICE KeyFinder Finder() const {
+    return {params_, Keys(), Values(), patch_.get().sequence, patch_.KeysOf(first_query_)};
   }
   RINGFOLD_DEVICE int ToScale(bool is_value) const {
     return params_.format.ToScale(patch_.KvHeadOf(head_), is_value);
   }
 
-  // Whether the band leaves all of `count` keys to all the queries.
+  RINGFOLD_DEVICE bool has_picks() const { return !kIsPlain && params_.sparse.indices != 0; }
+
+  // From `key` on, the start of the next `count` keys of which the block mask leaves some.
+  RINGFOLD_DEVICE int NextSeen(int key, int count) const {
+    const bool has_blocks = !kIsPlain && params_.sparse.seen != 0 && !has_picks();
+    while (has_blocks && key < band_.end && !Covered(key, Min(count, band_.end - key)).any)
+      key = patch_.EndOfBlock(key + count - 1, /*is_key=*/true);
+    return key;
+  }
+  // The same for the dense mask too. All the block's threads must call it.
+  RINGFOLD_DEVICE int NextShown(int key, int count) const {
+    for (key = NextSeen(key, count); !kIsPlain && params_.has_mask && key < band_.end;
+         key = NextSeen(key + count, count)) {
+      bool shows = false;
+      RINGFOLD_UNROLL_BY(1)
+      for (int i = ThreadIndex(); !shows && i < band_.tokens * fold() * count; i += kThreads) {
+        const int row = i / count, column = key + i % count;
+        shows = Has(row) && column < band_.end &&
+                patch_.IsShown(QueryOf(row), HeadOf(row), PositionOf(column));
+      }
+      if (AnyInBlock(shows)) break;
+    }
+    return key;
+  }
+
+  // Whether the band and the block mask leave all of `count` keys to all the queries.
   RINGFOLD_DEVICE bool Covers(int key, int count) const {
-    if (kIsPlain || params_.paging.world == 1) return band_.Covers(key, count);
+    if (kIsPlain) return band_.Covers(key, count);
+    if (has_picks())
+      return key + count <= band_.end && params_.paging.world == 1 && params_.sparse.seen == 0;
+    if (params_.paging.world == 1) return band_.Covers(key, count) && Covered(key, count).all;
     return key + count <= band_.end && band_.Allows(band_.tokens - 1, PositionOf(key)) &&
            band_.Allows(0, PositionOf(key + count - 1));
   }
 
+  // Whether some query may not see one of those. Keys past the band's end do not count, since they
+  // are not loaded.
+  RINGFOLD_DEVICE bool Hides(int key, int count) const {
+    return (!kIsPlain && (params_.has_mask || params_.tree_mask != 0)) ||
+           !Covers(key, Min(count, band_.end - key));
+  }
+
   // Padding is never loaded, so whatever it holds cannot reach a result.
   RINGFOLD_DEVICE bool IsPresent(int key) const {
-    return key < band_.end && (kIsPlain || !patch_.IsPadding(key));
+    return key < band_.end && (kIsPlain || (IsHere(key) && (params_.key_mask == 0 ||
+                                                            !patch_.IsPadding(PositionOf(key)))));
   }
 
   // From a dot product to a score, with every rule. A hidden key gets -inf.
   RINGFOLD_DEVICE float Score(float dot, int row, int key) const {
-    if (!Has(row) || key >= band_.end) return kNegativeInfinity;
+    if (!Has(row) || key >= band_.end || !IsHere(key)) return kNegativeInfinity;
     const int position = PositionOf(key);
     if (!band_.Allows(row / fold(), position) || patch_.IsOffTree(QueryOf(row), position))
       return kNegativeInfinity;
     return patch_.Masked(patch_.Capped(dot), QueryOf(row), HeadOf(row), position);
   }
   RINGFOLD_DEVICE bool Drops(int row, int key) const {
-    return patch_.Drops(QueryOf(row), HeadOf(row), key);
+    return key < band_.end && patch_.Drops(QueryOf(row), HeadOf(row), PositionOf(key));
   }
 
  private:
@@ -103,18 +150,39 @@ class QueryTile {
 
   RINGFOLD_DEVICE int fold() const { return kIsPlain ? 1 : params_.fold; }
   RINGFOLD_DEVICE int QueryOf(int row) const { return first_query_ + row / fold(); }
-  RINGFOLD_DEVICE int PositionOf(int key) const { return params_.paging.PositionOf(key); }
+  RINGFOLD_DEVICE int PositionOf(int key) const {
+    return has_picks() ? patch_.KeysOf(first_query_).At(key) : params_.paging.PositionOf(key);
+  }
+  RINGFOLD_DEVICE Coverage Covered(int key, int count) const {
+    return patch_.Covered({head_, Min(heads_, fold())}, {first_query_, band_.tokens}, {key, count});
+  }
+  // On a paged cache, a picked key may be another rank's. Nothing has checked the list there.
+  RINGFOLD_DEVICE bool IsHere(int key) const {
+    if (!has_picks() || !params_.is_paged) return true;
+    const int position = PositionOf(key), slot = params_.paging.SlotsBefore(position);
+    return position >= 0 && params_.paging.Holds(position) && slot >= patch_.get().key_begin &&
+           slot < patch_.get().key_count;
+  }
   RINGFOLD_DEVICE int HeadOf(int row) const { return head_ + row % fold(); }
 
   RINGFOLD_DEVICE void Enter(int queries) {
     const Patch patch = patch_.get();
     band_ = {first_query_, queries, patch.key_count, patch.lowest, patch.highest};
-    if (kIsPlain || !params_.is_paged) return;
-    // The patch's tiles are as many as the sequence with the most queries needs.
-    band_.begin = Max(patch.key_begin, params_.paging.SlotsBefore(band_.lowest));
-    band_.end = queries <= 0
-                    ? 0
-                    : Min(patch.key_count, params_.paging.SlotsBefore(queries + band_.highest));
+    if (kIsPlain) return;
+    const Paging& paging = params_.paging;
+    if (params_.is_paged) {
+      // The patch's tiles are as many as the sequence with the most queries needs.
+      band_.begin = Max(patch.key_begin, paging.SlotsBefore(band_.lowest));
+      band_.end =
+          queries <= 0 ? 0 : Min(patch.key_count, paging.SlotsBefore(queries + band_.highest));
+    }
+    if (band_.empty() || heads_ <= 0) return;
+    if (has_picks()) {
+      const Picks picks = patch_.KeysOf(first_query_);
+      band_.begin = picks.Find(paging.PositionOf(band_.begin));
+      band_.end = picks.Find(paging.PositionOf(band_.end - 1) + 1);
+    }
+    band_.begin = NextShown(band_.begin, kKeyMultiple);
   }
 
   const AttendParams& params_;

@@ -90,41 +90,6 @@ RINGFOLD_DEVICE void MergeRows(const MergeParams& params) {
   if (row < params.tokens * params.heads) RowMerge(params, row).Run();
 }
 
-// Folds a decode step's splits into the state, in their order. It has few rows with hundreds of
-// sides, so a row gets a whole block, and no load waits for another.
-RINGFOLD_DEVICE void MergeSplits(const SplitParams& params) {
-  const auto splits =
-      Load<Splits>(FindRecord<Splits>(params.records, params.record_count, BlockIndex()));
-  const int64_t index = BlockIndex() - splits.first_block;
-  const int64_t row = index / params.heads * params.state_heads + index % params.heads,
-                stride = int64_t{splits.tokens} * params.state_heads;
-  const auto lse_of = [&](int i) {
-    return Load<float>(splits.split_lse + (row + i * stride) * sizeof(float));
-  };
-  float top = kNegativeInfinity, sum = 0;
-  for (int i = Lane(); i < splits.count; i += kWarpSize) top = fmaxf(top, lse_of(i));
-  top = SafeTop(WarpMax(top));
-  for (int i = Lane(); i < splits.count; i += kWarpSize) sum += expf(lse_of(i) - top);
-  sum = WarpSum(sum);
-  if (sum == 0) return;
-
-  const Address lse = splits.lse + row * sizeof(float);
-  const Fold fold(Load<float>(lse), top, sum);
-  SyncBlock();  // Every thread has read the lse.
-  if (ThreadIndex() == 0) Store(lse, fold.lse);
-  for (int d = ThreadIndex(); d < params.dim; d += kThreads) {
-    float total = 0;
-    RINGFOLD_UNROLL_BY(8)
-    for (int i = 0; i < splits.count; ++i) {
-      const float side = lse_of(i);
-      const auto element =
-          Load<float>(splits.split_out + ((row + i * stride) * params.dim + d) * sizeof(float));
-      total += expf(side - top) * (side == kNegativeInfinity ? 0 : element);
-    }
-    fold.Apply<1>(splits.out + (row * params.dim + d) * sizeof(float), {{total}});
-  }
-}
-
 template <typename Word>
 RINGFOLD_DEVICE void CopyWords(const RowCopy& copy) {
   const int64_t first = (BlockIndex() - copy.first_block) * kCopyWordsPerBlock;

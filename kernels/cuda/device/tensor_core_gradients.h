@@ -76,24 +76,22 @@ class TensorCoreGradients {
       : params_(params), tile_(params, kRows, Shape::kParts) {}
 
   RINGFOLD_DEVICE void Run() {
-    const TileBand& band = tile_.band();
     if (!tile_.HasWork()) return;
-    int head = tile_.first_head(), column = band.begin;
+    auto at = tile_.Seek({tile_.first_head(), tile_.band().begin}, kColumns);
+    if (at.head >= tile_.end_head()) return;
     FetchRows();
-    FetchColumns(0, head, column);
-    for (int stage = 0; head < tile_.end_head(); stage ^= 1) {
-      const bool is_dense = !params_.has_extras && band.Covers(column, kColumns);
+    FetchColumns(0, at.head, at.column);
+    for (int stage = 0; at.head < tile_.end_head(); stage ^= 1) {
+      const bool is_dense = !params_.has_extras && tile_.Covers(at, kColumns);
+      const auto next = tile_.Seek({at.head, at.column + kColumns}, kColumns);
       WaitForCopies();
       // A hidden pair has weights of 0, which must not meet a NaN. A visible one still gets its
       // NaN, through the QueryStats.
       if (!is_dense) Tile::template ClearNonFinite<2 * kColumns>(ColumnBuffer(stage, 0));
       SyncBlock();  // This stage is here, and every warp is done with the other.
-      const bool wraps = column + kColumns >= band.end;
-      const int next_head = wraps ? head + 1 : head, next = wraps ? band.begin : column + kColumns;
-      if (next_head < tile_.end_head()) FetchColumns(stage ^ 1, next_head, next);
-      Gather(stage, head, column, is_dense);
-      head = next_head;
-      column = next;
+      if (next.head < tile_.end_head()) FetchColumns(stage ^ 1, next.head, next.column);
+      Gather(stage, at.head, at.column, is_dense);
+      at = next;
     }
     AddToGradients();
   }

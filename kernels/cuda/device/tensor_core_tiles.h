@@ -41,13 +41,22 @@ RINGFOLD_DEVICE float RowMax(float value) {
   return fmaxf(value, ShuffleXor(value, 2));
 }
 
+// Makes the left operand of an mma from the columns 16 * step on of a result.
+template <Element kType, int kColumnTiles>
+RINGFOLD_DEVICE void RoundWeights(const float (&weights)[kColumnTiles][4], int step,
+                                  uint32_t (&rounded)[4]) {
+  RINGFOLD_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    const float (&tile)[4] = weights[2 * step + i / 2];
+    rounded[i] = Pack<kType>(tile[i % 2 * 2], tile[i % 2 * 2 + 1]);
+  }
+}
+
 template <Element kType, int kDim>
 class Tiles {
  public:
   static constexpr int kRowBytes = 2 * kDim;
-  // A warp's weighted sums, in tiles of 8 elements, and where in a row each begins.
-  static constexpr int kSumTiles = kDim / 8;
-  static RINGFOLD_DEVICE int SumColumn(int tile) { return 8 * tile; }
+  static constexpr int kSumTiles = kDim / 8;  // Of a warp's weighted sums, 8 elements each.
 
   // Starts to load evenly spaced rows of `size` elements. Absent rows become zeros.
   template <int kRows, typename IsPresent>
@@ -88,7 +97,7 @@ class Tiles {
 
   // For what this thread fetched. Nothing is rounded.
   template <int kRows>
-  static RINGFOLD_DEVICE void WidenCodes(int buffer, int /*size*/, int to_scale) {
+  static RINGFOLD_DEVICE void WidenCodes(int buffer, int to_scale) {
     ForEachChunk<kRows, kSomeUnrolled>([&](int, int offset) {
       const auto stored = LoadShared<Bundle<uint32_t, 4>>(buffer + offset);
       const auto scale = static_cast<uint8_t>(stored.at[2] >> to_scale % 4 * 8);
@@ -114,24 +123,19 @@ class Tiles {
       if (any == 0) return;
       found = true;
       RINGFOLD_UNROLL
-      for (uint32_t& pair : chunk.at) pair &= ~(AtLeast(pair, kInfinity<kType>) * 0xffff);
+      for (uint32_t& pair : chunk.at) pair = FiniteOf<kType>(pair);
       StoreShared(buffer + offset, chunk);
     });
     return found;
   }
 
-  // Among what this thread fetched, makes each NaN and each infinity of one sign a positive number,
-  // and all else 0.
+  // Turns what this thread fetched into its MarksOf.
   template <int kRows>
   static RINGFOLD_DEVICE void MarkNonFinite(int buffer, bool negative) {
     ForEachChunk<kRows>([&](int, int offset) {
       auto chunk = LoadShared<Bundle<uint32_t, 4>>(buffer + offset);
       RINGFOLD_UNROLL
-      for (uint32_t& pair : chunk.at) {
-        const uint32_t has_sign = (negative ? pair : ~pair) >> 15;
-        pair = (AtLeast(pair, kInfinity<kType> + 1) | (AtLeast(pair, kInfinity<kType>) & has_sign))
-               << 14;
-      }
+      for (uint32_t& pair : chunk.at) pair = MarksOf<kType>(pair, negative);
       StoreShared(buffer + offset, chunk);
     });
   }
@@ -162,32 +166,24 @@ class Tiles {
   }
 
   // sums += the weights, rounded, times the tile `right`, which may begin 64 elements into its rows
-  // or a multiple of that. If `sums` is wider than the tile, `first` says which of its tiles to add
-  // to.
+  // or a multiple of that.
   template <int kRowTiles, int kColumnTiles, int kCount>
   static RINGFOLD_DEVICE void AddWeightedRows(const Fragments<kRowTiles, kColumnTiles>& weights,
-                                              int right, Fragments<kRowTiles, kCount>& sums,
-                                              int first = 0) {
+                                              int right, Fragments<kRowTiles, kCount>& sums) {
     const int lane = Lane();
     RINGFOLD_UNROLL
     for (int j = 0; j < kColumnTiles / 2; ++j) {
       uint32_t rounded[kRowTiles][4];
       RINGFOLD_UNROLL
-      for (int m = 0; m < kRowTiles; ++m) {
-        RINGFOLD_UNROLL
-        for (int i = 0; i < 4; ++i) {
-          rounded[m][i] = Pack<kType>(weights[m][2 * j + i / 2][i % 2 * 2],
-                                      weights[m][2 * j + i / 2][i % 2 * 2 + 1]);
-        }
-      }
+      for (int m = 0; m < kRowTiles; ++m) RoundWeights<kType>(weights[m], j, rounded[m]);
       RINGFOLD_UNROLL
-      for (int n = 0; n < Min(kCount, kSumTiles) / 2; ++n) {
+      for (int n = 0; n < kCount / 2; ++n) {
         uint32_t rows[4];
         LoadMatrices<true>(right + Moved(Swizzled(lane % 16, lane / 16), j, n), rows);
         RINGFOLD_UNROLL
         for (int m = 0; m < kRowTiles; ++m) {
-          Mma<kType>(sums[m][first + 2 * n], rounded[m], rows[0], rows[1]);
-          Mma<kType>(sums[m][first + 2 * n + 1], rounded[m], rows[2], rows[3]);
+          Mma<kType>(sums[m][2 * n], rounded[m], rows[0], rows[1]);
+          Mma<kType>(sums[m][2 * n + 1], rounded[m], rows[2], rows[3]);
         }
       }
     }

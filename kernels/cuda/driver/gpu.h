@@ -24,8 +24,10 @@
   F(cuIpcOpenMemHandle) F(cuIpcCloseMemHandle) F(cuIpcOpenEventHandle) F(cuThreadExchangeStreamCaptureMode) \
   F(cuEventCreate) F(cuEventDestroy) F(cuEventRecord) F(cuEventQuery) F(cuEventElapsedTime) \
   F(cuMemPoolCreate) F(cuMemPoolSetAttribute) F(cuMemPoolDestroy) F(cuMemAllocFromPoolAsync) F(cuMemFreeAsync) \
+  F(cuMemPoolTrimTo) F(cuMemAddressReserve) F(cuMemAddressFree) F(cuMemCreate) F(cuMemRelease) F(cuMemMap) \
+  F(cuMemUnmap) F(cuMemSetAccess) F(cuMemExportToShareableHandle) F(cuMemImportFromShareableHandle) \
   F(cuMemGetInfo) F(cuMemHostAlloc) F(cuMemFreeHost) F(cuMemcpy2DAsync) F(cuMemcpyDtoDAsync) F(cuMemsetD32Async) \
-  F(cuModuleLoadData) F(cuModuleUnload) F(cuModuleGetFunction) F(cuFuncSetAttribute) F(cuLaunchKernel)
+  F(cuModuleLoadData) F(cuModuleUnload) F(cuModuleGetFunction) F(cuFuncSetAttribute) F(cuLaunchKernelEx)
 // clang-format on
 
 // Calls one of those functions on a Gpu, and gives a Status that names it.

@@ -43,6 +43,7 @@ from ringfold._options import (
 from ringfold._producer import Producer
 from ringfold._regions import Region
 from ringfold._replies import (
+    CallStatus,
     ContextInfo,
     ContextSpec,
     Gradients,
@@ -68,6 +69,7 @@ __all__ = [
     "AsyncContext",
     "AttentionOptions",
     "CallOptions",
+    "CallStatus",
     "CancelledError",
     "Client",
     "Context",

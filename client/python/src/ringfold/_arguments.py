@@ -25,6 +25,9 @@ TENSORS = (
     "kv_valid_length",
     "cu_seqlens_q",
     "cu_seqlens_k",
+    "block_mask",
+    "block_patterns",
+    "key_indices",
     "drawn_seed",
 )
 _PLACES = {name: i for i, name in enumerate(TENSORS[:-1])}
@@ -129,6 +132,7 @@ _KEYWORDS: dict[str, tuple[str, Callable[[str, Any], object]]] = {
     "causal": ("bool", flag),
     "window": ("SymInt[]", pair),
     "diagonal": ("str", _text),
+    "block_size": ("SymInt[]", pair),
     "scale": ("float", _number),
     "softcap": ("float", _number),
     "dropout": ("float", _number),
@@ -146,6 +150,7 @@ _KEYWORDS: dict[str, tuple[str, Callable[[str, Any], object]]] = {
     "path": ("str", _text),
     "timeout": ("float", _number),
     "retries": ("SymInt", integer),
+    "label": ("str", _text),
     "timeline": ("bool", flag),
     "progress": ("str", _progress),
 }

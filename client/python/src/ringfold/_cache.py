@@ -149,7 +149,7 @@ class ContextCache(Cache):
         self.layers, self._cross, self._recording, self._latest = _Unbound(), None, None, []
         for layer in layers:
             if isinstance(layer, Layer):
-                layer.reset(**options)
+                Layer.reset(layer, **options)
 
     def __enter__(self) -> Self:
         return self

@@ -22,10 +22,12 @@ from ringfold._options import CallOptions, ContextOptions
 
 # Earlier versions of Transformers lack some of these classes.
 _RECURRENT: Any = getattr(cache_utils, "LinearAttentionLayer", ())
+_COMPRESSED: Any = getattr(cache_utils, "DynamicCompressedLayer", None)
 PLAIN_LAYERS = {
     getattr(cache_utils, name, None)
     for name in (
         "DynamicLayer",
+        "DynamicCompressedLayer",
         "DynamicSlidingWindowLayer",
         "LinearAttentionAndFullAttentionLayer",
         "LinearAttentionAndSlidingWindowAttentionLayer",
@@ -244,10 +246,12 @@ class Layer(cache_utils.CacheLayerMixin):
             self._like = self._like[0][rows], self._like[1][rows]
 
     def batch_select_indices(self, indices: Tensor) -> None:
-        self.reorder_cache(indices.nonzero()[:, 0] if indices.dtype == torch.bool else indices)
+        rows = indices.nonzero()[:, 0] if indices.dtype == torch.bool else indices
+        Layer.reorder_cache(self, rows)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self.reorder_cache(torch.arange(self.tokens.batch, device="cpu").repeat_interleave(repeats))
+        rows = torch.arange(self.tokens.batch, device="cpu").repeat_interleave(repeats)
+        Layer.reorder_cache(self, rows)
 
     def reset(self, **options: Unpack[CallOptions]) -> None:
         if isinstance(self, _RECURRENT):
@@ -258,4 +262,6 @@ class Layer(cache_utils.CacheLayerMixin):
 
 @functools.cache
 def _mixed(own: type) -> type:
-    return type(f"Context{own.__name__.removeprefix('Dynamic')}", (Layer, own), {"own_class": own})
+    # A sparse layer keeps its indexer's state, and passes the rest of each method on to its base.
+    bases = (own, _mixed(cache_utils.DynamicLayer)) if own is _COMPRESSED else (Layer, own)
+    return type(f"Context{own.__name__.removeprefix('Dynamic')}", bases, {"own_class": own})

@@ -97,8 +97,9 @@ class Rows:
         """Replaces the contexts by empty ones, for keys like `k`."""
         self.drop()
         batch, heads, _, dim = k.shape
-        spec = {"kv_heads": heads, "head_dim": dim, "dtype": k.dtype}
+        spec: dict[str, Any] = {"kv_heads": heads, "head_dim": dim, "dtype": k.dtype}
         for _ in range(batch):
+            spec["beside"] = self.contexts[0] if self.contexts else None  # They share their steps.
             self.contexts.append(self.store.client.context(**spec, **self.store.options, **options))
 
     def drop(self, **options: Unpack[CallOptions]) -> None:

@@ -8,11 +8,13 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from ringfold import _arrays, _memory, _options, _paths, _regions
-from ringfold._connection import Attempt, Call
-from ringfold._errors import InvalidArgumentError
+from ringfold._attempt import Attempt
+from ringfold._connection import Call
+from ringfold._errors import InvalidArgumentError, NotFoundError
 from ringfold._regions import Region
 from ringfold._replies import Gradients, Result, Status
 from ringfold._request import LARGE, Protocol, Request
+from ringfold._schema import Method
 
 A = TypeVar("A")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -20,21 +22,29 @@ F = TypeVar("F", bound=Callable[..., Any])
 _ATTEND = Protocol("AttendStream", unary="Attend", kept="AttendMany")
 _BACKWARD = Protocol("BackwardStream")
 _MERGE = Protocol("MergeStream")
+_CANCEL = Method("CancelCall")
 _OTHER_NAMES = {"query": "q", "key": "k", "value": "v", "attention_mask": "key_mask"}
+
+
+def _for_result(request: Request, model: A, options: _options.CallOptions) -> Call[Result[A]]:
+    async def run(attempt: Attempt) -> Result[A]:
+        return (await _paths.run(request, attempt)).result(model)
+
+    return Call(run, options, share=request.share_name)
 
 
 def attention(q: A, k: A, v: A, options: _options.AttentionOptions) -> Call[Result[A]]:
     _options.check_names(options, _options.AttentionOptions)
     request = Request(_ATTEND, {"q": q, "k": k, "v": v, **_options.tensors(options)}, options)
-    return Call(lambda attempt: _paths.run(request, attempt).result(q), options)
+    return _for_result(request, q, options)
 
 
 def backward(tensors: Mapping[str, A], options: _options.AttentionOptions) -> Call[Gradients[A]]:
     _options.check_names(options, _options.AttentionOptions)
     request = Request(_BACKWARD, {**tensors, **_options.tensors(options)}, options)
 
-    def run(attempt: Attempt) -> Gradients[A]:
-        reply, model = _paths.run(request, attempt), tensors["q"]
+    async def run(attempt: Attempt) -> Gradients[A]:
+        reply, model = await _paths.run(request, attempt), tensors["q"]
         gradients: Gradients[A] = Gradients(reply.take(model, "dq", "dk", "dv"))
         gradients._summary, gradients.path = reply.summary, reply.path
         if "sinks" in request.shapes and request.leads:
@@ -43,7 +53,7 @@ def backward(tensors: Mapping[str, A], options: _options.AttentionOptions) -> Ca
             gradients.dsinks = _arrays.like(model, np.zeros(request.shapes["sinks"], np.float32))
         return gradients
 
-    return Call(run, options)
+    return Call(run, options, share=request.share_name)
 
 
 def name_parts(parts: Iterable[tuple[A, A]], options: _options.MergeOptions) -> dict[str, Any]:
@@ -62,7 +72,7 @@ def name_parts(parts: Iterable[tuple[A, A]], options: _options.MergeOptions) -> 
 def merge(parts: Iterable[tuple[A, A]], options: _options.MergeOptions) -> Call[Result[A]]:
     tensors = name_parts(parts, options)
     request, model = Request(_MERGE, tensors, {**options, "path": "routed"}), tensors["out.0"]
-    return Call(lambda attempt: _paths.run(request, attempt).result(model), options)
+    return _for_result(request, model, options)
 
 
 def status(options: _options.CallOptions) -> Call[Status]:
@@ -70,15 +80,35 @@ def status(options: _options.CallOptions) -> Call[Status]:
     return Call(Attempt.status, options)
 
 
+def cancel(id: str, options: _options.CallOptions) -> Call[NotFoundError | None]:
+    _options.check_names(options, _options.CallOptions)
+    request = _CANCEL.request(id=_options.text("id", id))
+
+    async def run(attempt: Attempt) -> NotFoundError | None:
+        try:
+            await attempt.unary(_CANCEL, request)
+        except NotFoundError as error:
+            return error
+        return None
+
+    def combine(errors: list[NotFoundError | None]) -> None:
+        if all(errors) and errors[0] is not None:
+            raise errors[0]
+
+    return Call(run, options, combine=combine)
+
+
 def region(size: int, options: _options.CallOptions) -> Call[Region]:
     _options.check_names(options, _options.CallOptions)
     if (size := _options.integer("size", size)) < 0:
         raise _options.invalid("size", size, "0 or more bytes")
 
-    def run(attempt: Attempt) -> Region:
-        offer = attempt.offer_of_shared_memory()
-        memory = _memory.make(offer, _regions.aligned(size), attempt.seconds_left())
-        return Region(memory, attempt.address)
+    async def run(attempt: Attempt) -> Region:
+        offer = await attempt.offer_of_shared_memory()
+        make = functools.partial(
+            _memory.make, offer, _regions.aligned(size), attempt.seconds_left()
+        )
+        return Region(await attempt.driver.block(make), attempt.address)
 
     return Call(run, options)
 

@@ -27,7 +27,7 @@ _SETTINGS: dict[str, int | str] = {
     # Otherwise a new client inherits the failures of another to the same address.
     "grpc.use_local_subchannel_pool": 1,
 }
-# How long to try an address that the server gave, before going through the server instead.
+# How long to try an address for which there is another way.
 _HASTY = {"grpc.min_reconnect_backoff_ms": 3000}
 
 
@@ -40,17 +40,25 @@ def beside(server: str, address: str) -> str:
     return address if host(address) else host(server) + address
 
 
-def open_channel(address: str, tls: _tls.Tls | None, hasty: bool = False) -> grpc.Channel:
-    """It connects on first use, and again whenever it needs to."""
-    form = isinstance(address, str) and re.fullmatch(r"(\[\S+\]|[^\s:/]+):(\d{1,5})", address)
+def check_address(address: str) -> None:
+    form = re.fullmatch(r"(\[\S+\]|[^\s:/]+):(\d{1,5})", address)
     if not form or not 0 < int(form[2]) < 2**16:
-        raise _options.invalid("address", address, "HOST:PORT")
+        raise _options.invalid("address", address, "HOST:PORT or dns:///HOST:PORT")
+
+
+def arguments(
+    address: str, tls: _tls.Tls | None, hasty: bool = False
+) -> tuple[str, grpc.ChannelCredentials | None, list[tuple[str, int | str]]]:
+    """A channel's target, credentials and settings. It connects whenever it needs to."""
+    check_address(address)
     target = f"dns:///{address}"  # Or a host named "unix" would be taken for a scheme.
     settings = {**_SETTINGS, **_HASTY} if hasty else _SETTINGS
-    if tls is None:
-        return grpc.insecure_channel(target, list(settings.items()))
-    name = {"grpc.ssl_target_name_override": tls.server_name} if tls.server_name else {}
-    return grpc.secure_channel(target, _tls.credentials(tls), list({**settings, **name}.items()))
+    name = {"grpc.ssl_target_name_override": tls.server_name} if tls and tls.server_name else {}
+    return (
+        target,
+        None if tls is None else _tls.credentials(tls),
+        list({**settings, **name}.items()),
+    )
 
 
 def metadata(token: str | None) -> tuple[tuple[str, str], ...]:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Self, TypeVar, Unpack
 
 from ringfold import _calls, _context_calls, _files, _options
-from ringfold._connection import DEFAULT_RETRIES, Connection, Patience
+from ringfold._connection import Connection, Patience
 from ringfold._context import AsyncContext, Context, RemoteContext
 from ringfold._options import (
     AttentionOptions,
@@ -23,27 +23,33 @@ A = TypeVar("A")
 class _Base:
     def __init__(
         self,
-        address: str = "127.0.0.1:7465",
+        address: str | Sequence[str] = "127.0.0.1:7465",
         *,
         tls: Tls | bool = False,
         token: str | None = None,
         timeout: float | None = None,
-        retries: int = DEFAULT_RETRIES,
+        retries: int | None = None,
         path: _options.Path = "auto",
+        label: str = "",
     ) -> None:
         """Prepares to call the server at HOST:PORT. The first call connects.
 
         Args:
+            address: also dns:///HOST:PORT, for every address that the name has from time to time,
+                or several of either kind. Calls go to the available replica that has the fewest.
             tls: True to check the server against the public authorities, or a `Tls`.
             token: the bearer token. By default RINGFOLD_TOKEN's, and "" sends none.
             timeout: seconds for each call, over all its attempts. By default there is no limit.
             retries: further attempts while the server is unavailable, after growing pauses.
+                By default six, and for up to five minutes while it says that its group is forming.
             path: how large tensors travel by default: "routed" through the coordinator, "direct"
                 to and from the workers, through "shared" memory, or by "auto" the quickest of
                 those that works.
+            label: what the server's status, log and traces know its calls by.
         """
         patience = Patience().override({"timeout": timeout, "retries": retries})
-        self._connection = Connection(address, tls, token, patience, _options.path(path))
+        path, label = _options.path(path), _options.text("label", label)
+        self._connection = Connection(address, tls, token, patience, path, label)
 
     @property
     def address(self) -> str:
@@ -92,7 +98,7 @@ class Client(_Base):
         return self.open_context(self._connection.run(call))
 
     def contexts(self, **options: Unpack[CallOptions]) -> list[ContextInfo]:
-        """The contexts of this client's token, on the replica that it is connected to."""
+        """The contexts of this client's token, on every replica that answers."""
         return self._connection.run(_context_calls.list_all(options))
 
     def open_context(self, info: ContextInfo) -> Context:
@@ -135,8 +141,12 @@ class Client(_Base):
         return self._connection.run(_calls.merge(parts, options))
 
     def status(self, **options: Unpack[CallOptions]) -> Status:
-        """Describes the group, in whatever state it is."""
+        """Describes one replica's group, in whatever state it is, and this token's calls there."""
         return self._connection.run(_calls.status(options))
+
+    def cancel(self, id: str, **options: Unpack[CallOptions]) -> None:
+        """Ends a call that a status lists, which then raises `CancelledError`."""
+        self._connection.run(_calls.cancel(id, options))
 
     def close(self) -> None:
         """Disconnects. Calls that are running raise `CancelledError`."""
@@ -214,9 +224,13 @@ class AsyncClient(_Base):
         """As `Client.status`."""
         return await self._connection.run_async(_calls.status(options))
 
+    async def cancel(self, id: str, **options: Unpack[CallOptions]) -> None:
+        """As `Client.cancel`."""
+        await self._connection.run_async(_calls.cancel(id, options))
+
     async def close(self) -> None:
         """As `Client.close`."""
-        self._connection.close()
+        await self._connection.close_async()
 
     async def __aenter__(self) -> Self:
         return self

@@ -1,13 +1,16 @@
 """What each call of the ContextService sends, and what it makes of the replies."""
 
+import contextlib
 import dataclasses
+import functools
 import itertools
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 from ringfold import _chunks, _errors, _files, _options, _paths, _replies, _steps
-from ringfold._connection import Attempt, Call, Connection
+from ringfold._attempt import Attempt
+from ringfold._connection import Call, Connection
 from ringfold._homes import Home
 from ringfold._replies import ContextInfo, Result
 from ringfold._request import Protocol, Request
@@ -55,14 +58,17 @@ class Handle:
         )
 
 
+def _read_info(info: Any, attempt: Attempt) -> ContextInfo:
+    if not info.replica_address and attempt.address != attempt.connection.address:
+        info.replica_address = attempt.address
+    return _replies.read(ContextInfo, info)
+
+
 def _describing(
     method: Method, request: Any, options: _options.CallOptions, home: Home | None = None
 ) -> Call[ContextInfo]:
-    def run(attempt: Attempt) -> ContextInfo:
-        info = attempt.unary(method, request).context
-        if not info.replica_address and attempt.address != attempt.connection.address:
-            info.replica_address = attempt.address
-        return _replies.read(ContextInfo, info)
+    async def run(attempt: Attempt) -> ContextInfo:
+        return _read_info((await attempt.unary(method, request)).context, attempt)
 
     return Call(run, options, home)
 
@@ -80,27 +86,52 @@ def creation(kv_heads: int, head_dim: int, dtype: Any, options: _options.Context
 def create(
     kv_heads: int, head_dim: int, dtype: Any, options: _options.ContextOptions
 ) -> Call[ContextInfo]:
-    return _describing(_CREATE, creation(kv_heads, head_dim, dtype, options), options)
+    request, beside = creation(kv_heads, head_dim, dtype, options), options.get("beside")
+    call = _describing(_CREATE, request, options)
+    if beside is None:
+        return call
+    if not isinstance(beside, Handle):
+        raise _options.invalid("beside", beside, "a context of a client")
+
+    async def run(attempt: Attempt) -> ContextInfo:
+        if beside._home.replica not in ("", attempt.address):
+            await _look_for(beside, attempt)
+        return await call.attempt(attempt)
+
+    return Call(run, options, beside._home)
+
+
+async def _look_for(context: Handle, attempt: Attempt) -> None:
+    """Fails at a replica that is not its own. No step has this key, so nothing is removed."""
+    request = _TRUNCATE.request(id=context.id, length=context.length, only_retry_key=os.urandom(16))
+    with contextlib.suppress(_errors.AbortedError, _errors.InvalidArgumentError):
+        await attempt.unary(_TRUNCATE, request)
 
 
 def list_all(options: _options.CallOptions) -> Call[list[ContextInfo]]:
     _options.check_names(options, _options.CallOptions)
 
-    def run(attempt: Attempt) -> list[ContextInfo]:
-        infos = attempt.unary(_LIST, _LIST.request()).contexts
-        return [_replies.read(ContextInfo, info) for info in infos]
+    async def run(attempt: Attempt) -> list[ContextInfo]:
+        reply = await attempt.unary(_LIST, _LIST.request())
+        return [_read_info(info, attempt) for info in reply.contexts]
 
-    return Call(run, options)
+    def combine(lists: list[list[ContextInfo]]) -> list[ContextInfo]:
+        """Two addresses may lead to one replica."""
+        return list({info.id: info for info in itertools.chain(*lists)}.values())
+
+    return Call(run, options, combine=combine)
 
 
-def _truncate(context: Handle, length: int, attempt: Attempt, only_retry_key: bytes = b"") -> None:
+async def _truncate(
+    context: Handle, length: int, attempt: Attempt, only_retry_key: bytes = b""
+) -> None:
     request = _TRUNCATE.request(
         id=context.id,
         length=length,
         expected_version=context._info.version,
         only_retry_key=only_retry_key,
     )
-    context._info = _replies.read(ContextInfo, attempt.unary(_TRUNCATE, request).context)
+    context._info = _replies.read(ContextInfo, (await attempt.unary(_TRUNCATE, request)).context)
     context._length, context._unsettled = context._info.length, b""
     if not only_retry_key:
         context._draft = None
@@ -130,13 +161,15 @@ def save(context: Handle, name: _files.Name, options: _options.CallOptions) -> C
     path, version = _files.path(name), context._info.version
     request = _SAVE.request(id=context.id, length=context.length, expected_version=version)
 
-    def run(attempt: Attempt) -> None:
+    async def run(attempt: Attempt) -> None:
         with _files.replacing(path) as file:
             stream = attempt.open(_SAVE)
             stream.send([request.SerializeToString()])
             stream.finish()
-            for wire in stream:
-                file.write(_chunks.parse(_SAVE.response, wire).data)
+            while (wire := await stream.receive()) is not None:
+                data = _chunks.parse(_SAVE.response, wire).data
+                await attempt.driver.block(functools.partial(file.write, data))
+            await attempt.driver.block(functools.partial(os.fsync, file.fileno()))
 
     return Call(run, options, context._home)
 
@@ -150,13 +183,13 @@ def load(name: _files.Name, options: _options.CallOptions) -> Call[ContextInfo]:
             while data := file.read(_chunks.CHUNK_BYTES):
                 yield _LOAD.request(data=data).SerializeToString()
 
-    def run(attempt: Attempt) -> ContextInfo:
+    async def run(attempt: Attempt) -> ContextInfo:
         stream = attempt.open(_LOAD)
         attempt.send(stream, messages())
         stream.finish()
-        if len(replies := list(stream)) != 1:
+        if len(replies := await stream.rest()) != 1:
             raise _errors.bad_reply("it is not one context")
-        return _replies.read(ContextInfo, _chunks.parse(_LOAD.response, replies[0]).context)
+        return _read_info(_chunks.parse(_LOAD.response, replies[0]).context, attempt)
 
     return Call(run, options)
 
@@ -192,14 +225,14 @@ def step(
             id=context.id, expected_length=context.length, appended=keys, queries=rows
         )
 
-    def run(attempt: Attempt) -> Result[A]:
+    async def run(attempt: Attempt) -> Result[A]:
         for context, part in zip(contexts, header.contexts, strict=True):
             if context._unsettled not in (b"", header.retry_key):
-                _truncate(context, context.length, attempt, context._unsettled)
+                await _truncate(context, context.length, attempt, context._unsettled)
             part.expected_version = context._info.version
         for context in itertools.compress(contexts, appended):
             context._unsettled = header.retry_key
-        reply = _paths.run(request, attempt)
+        reply = await _paths.run(request, attempt)
         contexts[0]._home.successor = reply.successor
         drafts = _steps.drafts(tensors, starts, appended, options)
         for context, start, keys, draft in zip(contexts, starts, appended, drafts, strict=True):
@@ -207,4 +240,13 @@ def step(
                 context._length, context._unsettled, context._draft = start + keys, b"", draft
         return reply.result(model)
 
-    return Call(run, options, contexts[0]._home)
+    async def run_together(attempt: Attempt) -> Result[A]:
+        try:
+            return await run(attempt)
+        except _errors.FailedPreconditionError as error:
+            if len({context._home for context in contexts}) == 1:
+                raise
+            hint = "the contexts of one step must be on one replica: create them with beside="
+            raise _errors.FailedPreconditionError(f"{error}; {hint}") from None
+
+    return Call(run if len(contexts) == 1 else run_together, options, contexts[0]._home)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ringfold import _arrays, _errors, _schema
-from ringfold._connection import Attempt
+from ringfold._attempt import Attempt
 from ringfold._exchange import Exchange
 from ringfold._exports import Export
 from ringfold._request import OnGpu, Reply, Request
@@ -45,12 +45,12 @@ class Device(Exchange):
         self._outputs: dict[str, Any] = {}
         self._staged: dict[str, int] = {}  # The addresses of the results that have no handle.
 
-    def run(self, fresh: bool) -> Reply:
+    async def run(self, fresh: bool) -> Reply:
         exports = self._attempt.connection.exports
         self._export: Export = exports.take(self._on_gpu.index, self._stream_handle)
         self._is_sent = False
         try:
-            reply = super().run(fresh)
+            reply = await super().run(fresh)
         except BaseException as error:
             if self._is_sent and not isinstance(error, _REFUSALS):
                 self._export.close_later(self._outputs)
@@ -67,7 +67,7 @@ class Device(Exchange):
         reply.arrays |= self._outputs
         return reply
 
-    def _begin(self, first: Any) -> None:
+    async def _begin(self, first: Any) -> None:
         header, stream, gpu = first.header, self._on_gpu.stream, self._export.gpu
         transfer = header.transfer.device
         transfer.MergeFrom(type(transfer)(**self._export.fields))
@@ -108,5 +108,5 @@ class Device(Exchange):
                 dense = tensors[name].contiguous()
                 gpu.copy(start + offset, dense.data_ptr(), dense.nbytes, self._stream_handle)
 
-    def _expect(self, infos: Iterable[Any]) -> None:
-        super()._expect([info for info in infos if info.name not in self._outputs])
+    async def _expect(self, infos: Iterable[Any]) -> None:
+        await super()._expect([info for info in infos if info.name not in self._outputs])

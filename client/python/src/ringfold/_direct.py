@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from ringfold import _channel, _chunks
-from ringfold._connection import Attempt
+from ringfold._attempt import Attempt
 from ringfold._errors import FailedPreconditionError, bad_reply
 from ringfold._exchange import Exchange
 from ringfold._request import LARGE, Request
@@ -29,7 +29,7 @@ class Direct(Exchange):
         """Whether the error came from a worker's address, and the coordinator had none."""
         return self._shards is not None and self._shards.failed_alone
 
-    def _begin(self, first: Any) -> None:
+    async def _begin(self, first: Any) -> None:
         header = first.header
         header.transfer.MergeFrom(type(header.transfer)(direct=self._request.direct))
         for info in header.tensors:
@@ -38,7 +38,7 @@ class Direct(Exchange):
         # They go uncounted, since the total is not known yet.
         self._send([first.SerializeToString()], self._chunks_of(small, lambda size: None))
 
-    def _notice(self, response: Any) -> None:
+    async def _notice(self, response: Any) -> None:
         if not response.HasField("placement"):
             return
         placement, holding, arrays = response.placement, self._request.holding, self._request.arrays
@@ -49,20 +49,20 @@ class Direct(Exchange):
         large = [name for name in self._chunked if name in LARGE]
         self._upload.expect(self._bytes(large))
         self._shards = Shards(self._attempt, self._stream, placement, addresses, inputs)
-        self._shards.put(self._upload)
+        await self._shards.put(self._upload)
         self._send(self._chunks_of(large, self._upload.count), [self._protocol.done])
 
-    def _expect(self, infos: Iterable[Any]) -> None:
+    async def _expect(self, infos: Iterable[Any]) -> None:
         if self._shards is None:
             raise bad_reply("its header came before a placement")
         holding, tokens = self._request.holding, {}
-        super()._expect(info for info in infos if not info.direct and self._request.leads)
+        await super()._expect(info for info in infos if not info.direct and self._request.leads)
         for info in infos:
             if info.direct:
                 array = holding.result(info.name, *_chunks.announced(info))
                 self._results[info.name] = array
                 tokens[info.name] = holding.tokens(info.name, array)
-        self._shards.get(tokens, self._download)
+        await self._shards.get(tokens, self._download)
         self._stream.send([self._protocol.done])
         if not self._protocol.is_kept:
             self._stream.finish()

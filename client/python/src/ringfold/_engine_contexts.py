@@ -8,7 +8,7 @@ import secrets
 import time
 import weakref
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 import numpy as np
@@ -23,6 +23,7 @@ from ringfold import (
     _replies,
     _session,
     _settings,
+    _step_keys,
     _steps,
 )
 from ringfold._context import Context
@@ -33,7 +34,6 @@ from ringfold._paged_calls import Format, PagedCall
 from ringfold._pages import Table
 from ringfold._replies import ContextInfo, ContextSpec, Phases, Result, Summary
 from ringfold._session import Session, Watch
-from ringfold._settings import Settings
 
 if TYPE_CHECKING:
     from ringfold._engine import Engine
@@ -183,12 +183,6 @@ def load(engine: "Engine", path: _files.Name) -> EngineContext:
     return made[0]
 
 
-def _diagonal(settings: Settings, keys: int, queries: int) -> int:
-    if isinstance(settings.diagonal, int):
-        return settings.diagonal
-    return 0 if settings.diagonal == "top-left" else keys - queries
-
-
 def _check_options(options: StepOptions, world: int) -> None:
     _options.check_names(options, StepOptions)
     if options.get("path") not in (None, "auto"):
@@ -254,9 +248,15 @@ class ContextCall(PagedCall):
                 )
         if "q" not in arrays:
             arrays["q"] = place.empty((0, spec.kv_heads, spec.head_dim), spec.dtype)
-        for name, x in _options.tensors(options).items():
-            arrays[name] = place.send(_small(name, x))
         self._starts = [context.length for context in self._contexts]
+        self._parts = list(zip(self._starts, self._appended, self._queries, strict=True))
+        self._picks = None
+        for name, x in _options.tensors(options).items():
+            if name == "key_indices":
+                self._picks = _step_keys.sorted_indices(x, self._parts)
+                arrays[name] = place.send(self._picks)
+            else:
+                arrays[name] = place.send(_small(name, x))
         self.most_queries, self.most_appended = max(self._queries), max(self._appended)
 
     def terms(self) -> dict[str, str]:
@@ -307,7 +307,9 @@ class ContextCall(PagedCall):
             )
         first = table.length
         if queries:
-            diagonal = _diagonal(self.settings, table.length + self._appended[index], queries)
+            diagonal = _step_keys.diagonal(
+                self.settings, table.length + self._appended[index], queries
+            )
             first = 0 if left < 0 else min(first, max(diagonal - left, 0))
         if first < table.evicted:
             raise InvalidArgumentError(
@@ -315,7 +317,10 @@ class ContextCall(PagedCall):
                 f"has evicted the first {table.evicted}; expected a window of up to "
                 f"{self._contexts[index]._spec.keep_tokens} to the left"
             )
-        is_from_end = self.settings.diagonal in ("bottom-right", "valid-end")
+        is_from_end = self._picks is None and self.settings.diagonal in (
+            "bottom-right",
+            "valid-end",
+        )
         return first // (table.page_tokens * self._session.world) if is_from_end else 0
 
     def keep(self) -> Result[Any]:
@@ -334,8 +339,7 @@ class ContextCall(PagedCall):
         spec = self._contexts[0]._spec
         summary = functools.partial(
             _summarize,
-            self.settings,
-            list(zip(self._starts, self._appended, self._queries, strict=True)),
+            functools.partial(_step_keys.pairs, self.settings, self._parts, self._picks),
             2 * self.out.shape[1] * (spec.head_dim + spec.value_dim),
             self._watch.seconds(),
             self._session.world,
@@ -361,26 +365,13 @@ def _small(name: str, value: object) -> Any:
     return floats
 
 
-def _summarize(
-    settings: Settings,
-    parts: list[tuple[int, int, int]],
-    pair_flops: int,
-    seconds: float,
-    world: int,
-) -> Summary:
-    left, right = (math.inf if side < 0 else side for side in settings.window)
-    pairs = 0.0
-    for length, appended, queries in parts:
-        keys = length + appended
-        centres = np.arange(queries) + float(_diagonal(settings, keys, queries))
-        ends = np.minimum(centres + (0 if settings.causal else right) + 1, keys)
-        pairs += float(np.maximum(ends - np.maximum(centres - left, 0), 0).sum())
+def _summarize(pairs: Callable[[], float], pair_flops: int, seconds: float, world: int) -> Summary:
     return Summary(
         request_id="",
         strategy=None,
         ulysses_degree=0,
         phases=Phases(plan=0.0, queue=0.0, upload=0.0, compute=seconds, download=0.0),
-        flops=pairs * pair_flops,
+        flops=pairs() * pair_flops,
         predicted_compute_seconds=0.0,
         predicted_transfer_seconds=0.0,
         ranks=(),

@@ -50,7 +50,7 @@ class PermissionDeniedError(RingfoldError):
 
 
 class NotFoundError(RingfoldError):
-    """The context expired or was dropped, or belongs to another token."""
+    """The context or call is gone, or belongs to another token."""
 
     code = "NOT_FOUND"
 
@@ -80,7 +80,7 @@ class DeadlineExceededError(RingfoldError, TimeoutError):
 
 
 class CancelledError(RingfoldError):
-    """The client was closed, before or during the call."""
+    """The client was closed, before or during the call, or the call was cancelled by its id."""
 
     code = "CANCELLED"
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ringfold import _arrays, _chunks, _options, _schema
-from ringfold._connection import Attempt
+from ringfold._attempt import Attempt
 from ringfold._errors import bad_reply
 from ringfold._request import LARGE, Protocol, Reply, Request
 
@@ -51,15 +51,15 @@ class Exchange:
         self._assembly = _NOTHING
         self._last: Any = None  # The message with the summary.
 
-    def run(self, fresh: bool) -> Reply:
+    async def run(self, fresh: bool) -> Reply:
         """Call it once. Unless `fresh`, it may use an idle stream, and raise EndedIdle."""
         protocol, attempt = self._protocol, self._attempt
         if protocol.is_kept:
             self._stream, self._was_idle = attempt.borrow(protocol.method, fresh)
         else:
             self._stream, self._was_idle = attempt.open(protocol.method), False
-        self._begin(self._request.first_message(protocol))
-        while not (protocol.is_kept and self._last is not None) and self._receive():
+        await self._begin(self._request.first_message(protocol))
+        while not (protocol.is_kept and self._last is not None) and await self._receive():
             pass
         if (last := self._last) is None or not self._assembly.is_complete:
             raise bad_reply("it is incomplete")
@@ -71,33 +71,33 @@ class Exchange:
             reply.successor = last.successor_address
         return reply
 
-    def _begin(self, first: Any) -> None:
+    async def _begin(self, first: Any) -> None:
         """Sends the first message, and as much of the inputs as the path sends unasked."""
         raise NotImplementedError
 
-    def _receive(self) -> bool:
+    async def _receive(self) -> bool:
         """Handles one message. False if the stream has ended with OK."""
-        if (wire := next(self._stream, None)) is None:
+        if (wire := await self._stream.receive()) is None:
             if self._was_idle:
                 raise EndedIdle
             return False
         self._was_idle = False
         response, chunks = self._protocol.received.decode(wire)
-        self._notice(response)  # Kinds of message that are newer than this package pass.
+        await self._notice(response)  # Kinds of message that are newer than this package pass.
         if self._request.progress is not None and response.HasField("progress"):
             self._request.progress("compute", response.progress.fraction)
         if response.HasField("header"):
-            self._expect(response.header.tensors)
+            await self._expect(response.header.tensors)
         for chunk, data in chunks:
             self._take(chunk, data)
         if response.HasField("summary"):
             self._last = response
         return True
 
-    def _notice(self, response: Any) -> None:
+    async def _notice(self, response: Any) -> None:
         """Handles the parts of a message that only one path has."""
 
-    def _expect(self, infos: Iterable[Any]) -> None:
+    async def _expect(self, infos: Iterable[Any]) -> None:
         """Makes room for results that come as chunks."""
         arrays = {info.name: np.empty(*_chunks.announced(info)) for info in infos}
         self._results |= arrays

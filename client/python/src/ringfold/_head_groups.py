@@ -4,8 +4,8 @@ Heads are independent. So while the GPUs compute one group, the next is on its w
 one before on its way back.
 """
 
-import concurrent.futures
 import copy
+import dataclasses
 import math
 import threading
 from collections.abc import Callable
@@ -15,7 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ringfold import _errors, _options, _schema
-from ringfold._connection import Attempt
+from ringfold._attempt import Attempt
+from ringfold._driver import Work
 from ringfold._interrupt import Interrupt
 from ringfold._request import Reply, Request
 
@@ -35,12 +36,12 @@ def _head_axis(request: Request, name: str, array: NDArray[Any]) -> int | None:
         return -3 if _schema.enum_name("Layout", form.layout) == "bhsd" else -2
     if name == "lse":
         return -1 if _schema.enum_name("LseLayout", form.lse_layout) == "bsh" else -2
-    if name == "attn_mask":
+    if name in ("attn_mask", "block_mask"):
         return -3 if array.ndim >= 3 and array.shape[-3] > 1 else None
     return -1 if name in _BY_HEAD else None
 
 
-def count(request: Request, attempt: Attempt) -> int:
+async def count(request: Request, attempt: Attempt) -> int:
     """How many groups to make. It does not depend on the path, so that all give the same bits."""
     options, arrays = request.header.options, request.arrays
     if not request.protocol.has_all_heads or options.dropout or options.reporting.timeline:
@@ -54,7 +55,7 @@ def count(request: Request, attempt: Attempt) -> int:
     groups = math.gcd(MOST_GROUPS, *heads)
     if groups == 1:
         return 1
-    hardware = (attempt.connection.hints.offer(attempt.address) or attempt.offer()).status.hardware
+    hardware = (await attempt.recent_offer()).status.hardware
     return groups if hardware is not None and hardware.overlaps else 1
 
 
@@ -73,13 +74,13 @@ class _Group:
         }
         request.shapes = {name: array.shape for name, array in request.arrays.items()}
         request.progress = self._note
-        self.interrupt, self.is_uploaded, self._report = Interrupt(), threading.Event(), report
+        self.interrupt, self.is_uploaded, self._report = Interrupt(), Interrupt(), report
         self.progress: dict[_options.Phase, float] = {}
 
     def _note(self, phase: _options.Phase, fraction: float) -> None:
         self.progress[phase] = fraction
         if phase != "upload" or fraction == 1:
-            self.is_uploaded.set()
+            self.is_uploaded.raise_(_errors.CancelledError())
         self._report()
 
     def cancel(self) -> None:
@@ -103,8 +104,8 @@ def _merged(summaries: list[bytes]) -> bytes:
     return bytes(whole.SerializeToString())
 
 
-def run(
-    request: Request, attempt: Attempt, count: int, send: Callable[[Request, Attempt], Reply]
+async def run(
+    request: Request, attempt: Attempt, count: int, send: Callable[[Request, Attempt], Work[Reply]]
 ) -> Reply:
     results: dict[str, NDArray[Any]] = {}
     reported: dict[_options.Phase, float] = {}
@@ -118,14 +119,15 @@ def run(
                     reported[phase] = fraction
                     request.progress(phase, fraction)
 
-    def run_group(index: int) -> Reply:
+    async def run_group(index: int) -> Reply:
         group = groups[index]
         try:
             if index > 0:  # Side by side, all the uploads would end late.
-                groups[index - 1].is_uploaded.wait()
-            reply = attempt.apart(group.interrupt, lambda own: send(group.request, own))
+                await attempt.driver.wait(groups[index - 1].is_uploaded, math.inf)
+            apart = dataclasses.replace(attempt, interrupt=group.interrupt)
+            reply = await apart.run(lambda own: send(group.request, own))
         finally:
-            group.is_uploaded.set()
+            group.is_uploaded.raise_(_errors.CancelledError())
         for name, part in reply.arrays.items():
             axis = _head_axis(request, name, part) or -1
             shape = list(part.shape)
@@ -137,12 +139,6 @@ def run(
         return Reply({}, reply.summary, reply.path)
 
     groups = [attempt.interrupt.watch(_Group(request, i, count, report)) for i in range(count)]
-    with concurrent.futures.ThreadPoolExecutor(count, "ringfold") as threads:
-        futures = [threads.submit(run_group, index) for index in range(count)]
-        try:
-            for future in concurrent.futures.as_completed(futures):
-                future.result()
-        finally:
-            attempt.interrupt.cancel_streams()
-    replies = [future.result() for future in futures]
+    works = [run_group(index) for index in range(count)]
+    replies = await attempt.driver.gather(works, attempt.interrupt.cancel_streams)
     return Reply(results, _merged([reply.summary for reply in replies]), replies[0].path)

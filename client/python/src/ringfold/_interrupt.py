@@ -3,6 +3,7 @@
 import math
 import threading
 import time
+from collections.abc import Callable
 from typing import Protocol, TypeVar
 
 from ringfold._errors import DeadlineExceededError
@@ -18,8 +19,8 @@ C = TypeVar("C", bound=_Cancellable)
 class Interrupt:
     """Ends one call, in an attempt or between two."""
 
-    def __init__(self, *, of_task: bool = False) -> None:
-        self.of_task = of_task  # Then it may be raised at any time, with the client still open.
+    def __init__(self) -> None:
+        self.on_raise: Callable[[], object] | None = None  # For a waiter that is no thread.
         self.cause: BaseException | None = None
         self._streams: set[_Cancellable] = set()
         self._lock = threading.Lock()
@@ -31,6 +32,8 @@ class Interrupt:
             if self.cause is None:
                 self.cause = cause
                 self._awake.release()
+        if self.on_raise is not None:
+            self.on_raise()
         self.cancel_streams()
 
     def watch(self, stream: C) -> C:
@@ -55,11 +58,8 @@ class Interrupt:
 
     def wait(self, seconds: float) -> bool:
         """Whether it is raised by then. Only one thread may wait."""
-        return self.cause is not None or self._awake.acquire(timeout=seconds)
-
-    def sleep(self, seconds: float) -> None:
-        if self.wait(seconds) and self.cause:
-            raise self.cause
+        timeout = min(seconds, threading.TIMEOUT_MAX)
+        return self.cause is not None or self._awake.acquire(timeout=timeout)
 
 
 class Watchdog:

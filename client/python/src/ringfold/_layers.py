@@ -74,11 +74,36 @@ def _starts(mask: AnyMask, shape: tuple[int, ...], given: dict[str, Any]) -> Ten
     return None
 
 
+def _picked_keys(mask: AnyMask, shape: tuple[int, ...], given: dict[str, Any]) -> Tensor | None:
+    """A sparse layer's `indices` as `key_indices`, if those can stand for its dense mask.
+
+    The layer may give a key twice, or one that does not exist or that the mask hides.
+    """
+    (batch, _, queries, keys), indices = shape, given.get("indices")
+    if indices is None or not isinstance(mask, Tensor) or mask.requires_grad:
+        return None
+    if indices.shape[:-1] != (batch, queries) or mask.shape != (batch, 1, queries, keys):
+        return None
+    indices = indices.long().sort().values
+    shown, seen = mask[:, 0], mask[:, 0].gather(2, indices.clamp(0, keys - 1))
+    if seen.is_floating_point():
+        shown, seen = shown > torch.finfo(seen.dtype).min, seen == 0
+    is_new = indices.diff(prepend=indices[..., :1] - 1) != 0
+    is_picked = seen & is_new & (indices >= 0) & (indices < keys)
+    message = "the mask of a sparse layer holds a bias, or shows keys that the layer did not pick"
+    if not _masks.expect(is_picked.sum(-1) == shown.sum(-1), message):
+        return None
+    picked: Tensor = indices.where(is_picked, -1)
+    return picked.int()
+
+
 def _whole_rules(
     module: torch.nn.Module, mask: AnyMask, shape: tuple[int, ...], given: dict[str, Any]
 ) -> tuple[AttentionOptions, int]:
     """As `_mask_rules`, with what the layer's keywords add."""
     rules, keys = _mask_rules(module, mask, shape, given)
+    if (picked := _picked_keys(mask, shape, given)) is not None:
+        rules = {"key_indices": picked}
     starts = _starts(mask, (*shape[:3], keys), given)
     if starts is not None and (torch.compiler.is_compiling() or starts.any()):
         if (known := rules.get("position_ids")) is not None:
@@ -191,13 +216,16 @@ def _attend_to_contexts(
     if starts is not None and starts.any():
         raise _cache_plans.refusal("packed sequences")
     rules: AttentionOptions = {}
+    # Each option costs a step some microseconds, so those that have their default are left out.
+    scores: StepOptions = {} if scaling in (None, dim**-0.5) else {"scale": scaling}
     if isinstance(mask, LazyMask):
         if given.get("is_causal"):
             _check_is_causal(module, mask, given)
+    elif (picked := _picked_keys(mask, shape, given)) is not None:
+        # With no mask the contexts keep the padding too, so they count keys as the layer does.
+        mask, scores["key_indices"] = None, picked.flatten(0, 1)
     else:
         rules = _module_rules(module, given)
-    # Each option costs a step some microseconds, so those that have their default are left out.
-    scores: StepOptions = {} if scaling in (None, dim**-0.5) else {"scale": scaling}
     if (softcap := given.get("softcap")) is not None:
         scores["softcap"] = softcap
     if (sinks := given.get("s_aux")) is not None:

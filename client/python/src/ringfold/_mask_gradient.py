@@ -80,8 +80,26 @@ class _Sequence:
         rows: Tensor = self.options[name].reshape(-1, self.keys)
         return rows[self.index % len(rows)].to(device, torch.int64)
 
-    def visible(self, rows: Tensor, ahead: Tensor) -> Tensor:
-        """[rows,keys], by every rule but the mask."""
+    def _picked(self, rows: Tensor) -> Tensor:
+        given = self.options["key_indices"]
+        own = given.reshape(-1, given.shape[-1])[
+            (rows + self.index * self.queries).to(given.device)
+        ]
+        seen = torch.zeros(len(rows), self.keys + 1, dtype=torch.bool, device=rows.device)
+        return seen.scatter_(1, own.to(rows) + 1, True)[:, 1:]
+
+    def _in_blocks(self, heads: slice, rows: Tensor) -> Tensor:
+        mask, (height, width) = self.options["block_mask"], self.options["block_size"]
+        mask, keys = mask[(None,) * (4 - mask.ndim)], torch.arange(self.keys, device=rows.device)
+        own = _part(mask[self.index % len(mask)], 0, heads).to(rows)
+        kinds = _part(_part(own, 1, rows // height), 2, keys // width)
+        if (patterns := self.options.get("block_patterns")) is None or not len(patterns):
+            return kinds != 0
+        places = (kinds - 2).clamp(min=0), rows[:, None] % height, keys % width
+        return torch.where(kinds < 2, kinds != 0, patterns.to(rows.device)[places])
+
+    def visible(self, heads: slice, rows: Tensor, ahead: Tensor) -> Tensor:
+        """Broadcasts to [heads,rows,keys]. By every rule but the dense mask."""
         left, right = self.options.get("window", (-1, -1))
         right = 0 if self.options.get("causal") else right
         seen = torch.ones_like(ahead, dtype=torch.bool) if right < 0 else ahead <= right
@@ -95,7 +113,9 @@ class _Sequence:
             ids = self._own("position_ids", rows.device)
             documents = (ids.diff(prepend=ids[:1]) != 1).cumsum(0)
             seen &= documents[rows, None] == documents
-        return seen
+        if "key_indices" in self.options:
+            seen &= self._picked(rows)
+        return seen & self._in_blocks(heads, rows) if "block_mask" in self.options else seen
 
     def kept(self, heads: slice, rows: Tensor) -> Tensor:
         """[heads,rows,keys]: the weights that dropout keeps."""
@@ -118,7 +138,7 @@ class _Sequence:
         largest = torch.finfo(torch.float32).max
         if given.dtype == torch.float64:
             given = given.where(given.isinf(), given.clamp(-largest, largest))
-        bias, seen = given.to(dots), self.visible(rows, ahead)
+        bias, seen = given.to(dots), self.visible(heads, rows, ahead)
         bias = bias if seen.all() else bias.where(seen, -math.inf)
 
         # As in engine/problem/bias.h: a bias far below its row's top hides its key, and the top is

@@ -22,10 +22,12 @@ _OPTIONS = {*RankOptions.__annotations__, *StepOptions.__annotations__}
 # Transformers' attention functions take these too, with the same meaning.
 _HONOURED = {"attention_mask", "position_ids", "softcap", "dropout"}
 
+_SPARSE = "indices", "block_indices"
+
 # Most of a model's keywords are not meant for attention. These are, and each has its reason.
 _UNSUPPORTED = {
     **dict.fromkeys(
-        (_OPTIONS - _HONOURED) | {"block_size", "group"},
+        (_OPTIONS - _HONOURED - {"label"}) | {"group"},
         "takes that keyword only in its own calls, such as ringfold.torch.attention",
     ),
     **dict.fromkeys(
@@ -42,8 +44,7 @@ _UNSUPPORTED = {
         ("output_attentions", "head_mask", "return_attn_probs"), "never forms the attention weights"
     ),
     **dict.fromkeys(
-        ("indices", "block_indices", "key_indices", "block_mask"),
-        "takes sparse attention only as a dense mask",
+        _SPARSE, "takes a layer's choice of keys only beside the mask that it makes of them"
     ),
     **dict.fromkeys(
         ("block_table", "read_index", "write_index", "k_cache", "v_cache"), "takes no paged keys"
@@ -71,7 +72,7 @@ def check_layer_keywords(layer: torch.nn.Module, mask: object, given: Mapping[st
     """Refuses the keywords of the attention function that it would ignore."""
     for name in _unsupported(given, _UNSUPPORTED):
         # As for `sdpa`, a sparse layer's choice of keys also comes as a dense mask.
-        if name == "indices" and isinstance(mask, torch.Tensor) and mask.ndim == 4:
+        if name in _SPARSE and isinstance(mask, torch.Tensor) and mask.ndim == 4:
             continue
         raise UnsupportedError(
             f"{type(layer).__name__} passes {name}, but Ringfold {_UNSUPPORTED[name.lower()]}"

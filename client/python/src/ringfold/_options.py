@@ -30,7 +30,12 @@ class CallOptions(TypedDict, total=False):
     """Further attempts while the server is unavailable. By default the client's."""
 
 
-class _ResultOptions(CallOptions, total=False):
+class _LabelOptions(CallOptions, total=False):
+    label: str | None
+    """What the server's status, log and traces know the call by. By default the client's."""
+
+
+class _ResultOptions(_LabelOptions, total=False):
     lse_layout: Literal["bhs", "bsh", "padded"] | None
     lse_base: Literal["e", "2", 2] | None
     out_dtype: Any
@@ -46,7 +51,7 @@ class _LayoutOptions(_ResultOptions, total=False):
     """The axes of q, k, v and out. "bhsd" is PyTorch's order, with heads before tokens."""
 
 
-class PathOptions(CallOptions, total=False):
+class PathOptions(_LabelOptions, total=False):
     """The keywords of `Context.append`, and of every call that moves tokens."""
 
     path: Path | None
@@ -55,14 +60,16 @@ class PathOptions(CallOptions, total=False):
     """For a request of several producers: which of its tokens these tensors hold."""
 
 
-class _HeadTensors(TypedDict, total=False):
+class _StepTensors(TypedDict, total=False):
     alibi_slopes: TensorLike
     """[Hq], or a row for each sequence."""
     sinks: TensorLike
     """[Hq]: one more logit for each head, whose value is zero."""
+    key_indices: TensorLike
+    """[B,Sq,K] or [Tq,K]: the keys of its sequence that each query sees. -1 is none."""
 
 
-class AttentionTensors(_HeadTensors, total=False):
+class AttentionTensors(_StepTensors, total=False):
     cu_seqlens_q: TensorLike
     """[N+1]: the boundaries of packed sequences."""
     cu_seqlens_k: TensorLike
@@ -77,6 +84,10 @@ class AttentionTensors(_HeadTensors, total=False):
     """Another name for `key_mask`."""
     attn_mask: TensorLike
     """Broadcasts to [B,Hq,Sq,Sk]. Bool: true is visible. Floating: added to the score."""
+    block_mask: TensorLike
+    """Broadcasts to [B,Hq,Sq/Bq,Sk/Bk], rounded up. Bool: true marks a visible block."""
+    block_patterns: TensorLike
+    """Bool [P,Bq,Bk]. `block_mask` then holds 0 (hidden), 1 (visible) or 2 + a pattern's index."""
 
 
 _TENSORS = frozenset({*AttentionTensors.__annotations__, "tree_mask"})
@@ -84,7 +95,7 @@ _TENSORS = frozenset({*AttentionTensors.__annotations__, "tree_mask"})
 SMALL_TENSORS = _TENSORS - {"attn_mask"}
 
 
-class _ScoreOptions(_HeadTensors, PathOptions, _ResultOptions, total=False):
+class _ScoreOptions(_StepTensors, PathOptions, _ResultOptions, total=False):
     causal: bool | None
     window: tuple[int, int] | None
     """How many keys a query sees to the left and right of the diagonal. -1 is unbounded."""
@@ -106,6 +117,8 @@ class StepOptions(_ScoreOptions, total=False):
 class AttentionOptions(AttentionTensors, _ScoreOptions, _LayoutOptions, total=False):
     """The keywords of `Client.attention` and `Client.backward`."""
 
+    block_size: tuple[int, int] | None
+    """The queries and the keys in a block of `block_mask`."""
     dropout: float | None
     """The probability that a weight is dropped, after lse is taken."""
     seed: int | None
@@ -152,6 +165,8 @@ class ContextOptions(CallOptions, total=False):
     """Only so many tokens before a step need be kept. A call that would see others is refused."""
     ttl_seconds: float | None
     """It expires once no call has used it for this long. By default the server's limit."""
+    beside: Any
+    """A context on whose replica to make it. Only contexts of one replica can share a step."""
 
 
 def invalid(name: str, value: object, expected: str) -> InvalidArgumentError:
@@ -189,6 +204,12 @@ def number(name: str, value: object) -> float:
         return float(plain)
     except OverflowError:
         raise invalid(name, value, "a number that fits in a float") from None
+
+
+def text(name: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise invalid(name, value, "a string")
+    return value.encode(errors="backslashreplace").decode()  # Protobuf takes only valid UTF-8.
 
 
 def integers(name: str, value: object) -> list[int]:
@@ -231,6 +252,12 @@ def _window(name: str, value: object) -> dict[str, object]:
     return {"window": {"left": sides[0], "right": sides[1]}}
 
 
+def _block_size(name: str, value: object) -> dict[str, object]:
+    if len(sides := integers(name, value)) != 2:
+        raise invalid(name, value, "(queries, keys)")
+    return {name: {"queries": sides[0], "keys": sides[1]}}
+
+
 def _diagonal(name: str, value: object) -> dict[str, object]:
     if isinstance(value, str):
         return {"alignment": _choice(name, value, _schema.enum("Alignment"))}
@@ -259,6 +286,7 @@ _FIELDS: dict[str, Callable[[str, object], dict[str, object]]] = {
     "causal": lambda n, v: {n: flag(n, v)},
     "window": _window,
     "diagonal": _diagonal,
+    "block_size": _block_size,
     "scale": lambda n, v: {n: number(n, v)},
     "softcap": lambda n, v: {n: number(n, v)},
     "dropout": lambda n, v: {n: number(n, v)},
@@ -277,6 +305,7 @@ _FIELDS: dict[str, Callable[[str, object], dict[str, object]]] = {
     "lse_layout": lambda n, v: {"format": {n: _choice(n, v, _schema.enum("LseLayout"))}},
     "lse_base": lambda n, v: {"format": {n: _lse_base(n, v)}},
     "out_dtype": lambda n, v: {"format": {n: dtype(n, v)}},
+    "label": lambda n, v: {"reporting": {n: text(n, v)}},
     "timeline": lambda n, v: {"reporting": {n: flag(n, v)}},
     "progress": lambda n, v: {"reporting": {n: True}},
 }

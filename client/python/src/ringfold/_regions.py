@@ -9,7 +9,7 @@ from typing import Any, Self
 from numpy.typing import NDArray
 
 from ringfold import _arrays, _options
-from ringfold._connection import Attempt
+from ringfold._attempt import Attempt
 from ringfold._errors import FailedPreconditionError, ResourceExhaustedError
 from ringfold._memory import Memfd, Memory
 from ringfold._offers import Offer
@@ -78,15 +78,20 @@ class Region:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _renew_loan(self, attempt: Attempt) -> None:
+    async def _renew_loan(self, attempt: Attempt) -> None:
         """After a restart. A loan shows all of the region, so no other address gets one."""
         memory = self._memory
         if not isinstance(memory, Memfd) or memory.is_lent:
             return
-        if self._server == attempt.connection.address and (offer := attempt.offer()).socket:
+
+        def lend() -> None:
             with self._lending:
                 if memory.path and not memory.is_lent:
                     memory.lend(offer, attempt.seconds_left())
+
+        is_own = self._server in (attempt.address, attempt.connection.address)
+        if is_own and (offer := await attempt.offer()).socket:
+            await attempt.driver.block(lend)
 
 
 def _holder(array: NDArray[Any]) -> tuple[Region, int] | None:
@@ -98,7 +103,7 @@ def _holder(array: NDArray[Any]) -> tuple[Region, int] | None:
     return None
 
 
-def find(array: NDArray[Any], attempt: Attempt, offer: Offer) -> dict[str, object] | None:
+async def find(array: NDArray[Any], attempt: Attempt, offer: Offer) -> dict[str, object] | None:
     """The array's SharedBytes, if the server that made the offer can read it where it lies."""
     if not _open_regions or not array.flags.c_contiguous or not array.dtype.isnative:
         return None
@@ -106,5 +111,5 @@ def find(array: NDArray[Any], attempt: Attempt, offer: Offer) -> dict[str, objec
         return None
     region, offset = found
     if offer.socket:
-        region._renew_loan(attempt)
+        await region._renew_loan(attempt)
     return region._memory.place(offset) if region._memory.is_known_to(offer) else None

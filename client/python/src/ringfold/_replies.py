@@ -25,6 +25,8 @@ class Phases:
     upload: float
     compute: float
     download: float
+    turn: float = 0.0
+    """Waiting while the workers were on other calls."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,6 +137,18 @@ class Lending:
 
 
 @dataclass(frozen=True, kw_only=True)
+class CallStatus:
+    """A call that runs or waits. `phase` is a field of `Phases`, and `bytes` counts its inputs."""
+
+    id: str
+    method: str
+    label: str
+    bytes: int
+    age_seconds: float
+    phase: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Status:
     """The group. `state` is "forming", "ready" or "draining"."""
 
@@ -153,6 +167,7 @@ class Status:
     lending: Lending | None
     host_id: str
     device_memory: bool
+    calls: tuple[CallStatus, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ringfold import _arrays, _chunks, _gpu_tensors, _options, _schema
+from ringfold import _arrays, _chunks, _gpu_tensors, _options, _schema, _tracing
 from ringfold._errors import bad_reply
 from ringfold._replies import Result
 from ringfold._shares import Share, next_call
@@ -108,10 +108,12 @@ class Request:
         if self.share is not None and self.path not in (None, "auto", "direct"):
             raise _options.invalid("path", self.path, "direct, since there is a share")
         self.direct = {} if self.share is None else next_call(self.share)
+        self.share_name = str(self.direct.get("share", ""))
         self.leads = not self.direct.get("producer")  # Whether it sends and receives chunks.
 
         self.header = protocol.header()  # Without the tensors, which each path announces its way.
         _options.fill(self.header.options, options)
+        _tracing.add_current_span(self.header.options.reporting)
         if self.share is not None:  # The headers must agree, though only one may want progress.
             self.header.options.reporting.progress = True
         self.holding = Holding(options, self.share)

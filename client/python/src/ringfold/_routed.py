@@ -3,18 +3,18 @@
 from typing import Any
 
 from ringfold import _arrays, _chunks, _schema
-from ringfold._connection import Attempt
+from ringfold._attempt import Attempt
 from ringfold._exchange import Exchange
 from ringfold._request import LARGE, Reply, Request
 
 
-def run_unary(request: Request, attempt: Attempt, method: _schema.Method) -> Reply:
+async def run_unary(request: Request, attempt: Attempt, method: _schema.Method) -> Reply:
     message = method.request(options=request.header.options)
     add = message.tensors.add
     for name, array in request.arrays.items():
         dtype, data = _arrays.data_type(array.dtype), _arrays.to_bytes(array)
         add(name=name, dtype=dtype, shape=array.shape, data=data)
-    response = attempt.unary(method, message)
+    response = await attempt.unary(method, message)
     arrays = {"out": _chunks.whole(response.out), "lse": _chunks.whole(response.lse)}
     return Reply(arrays, response.summary.SerializeToString(), "routed")
 
@@ -25,7 +25,7 @@ class Routed(Exchange):
     def __init__(self, request: Request, attempt: Attempt) -> None:
         super().__init__(request, attempt, request.protocol)
 
-    def _begin(self, first: Any) -> None:
+    async def _begin(self, first: Any) -> None:
         protocol, arrays = self._protocol, self._request.arrays
         size = self._bytes(arrays)
         if protocol.is_kept and self._request.progress is None and size < _chunks.WORTH_FRAMING:

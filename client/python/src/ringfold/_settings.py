@@ -21,6 +21,7 @@ class Settings(NamedTuple):
     diagonal: str | int = "bottom-right"
     scale: float | None = None
     softcap: float = 0.0
+    block_size: tuple[int, int] | None = None
     dropout: float = 0.0
     seed: int | None = None
     strategy: str = "auto"
@@ -53,6 +54,7 @@ def _read(is_merge: bool, x: Any) -> Settings:
         diagonal=_given(x, "diagonal_offset", alignment),
         scale=_given(x, "scale"),
         softcap=x.softcap,
+        block_size=(x.block_size.queries, x.block_size.keys) if x.HasField("block_size") else None,
         dropout=x.dropout,
         seed=_given(x, "seed"),
         strategy=_schema.enum_name("Strategy", x.strategy) or "auto",

@@ -1,20 +1,19 @@
 """Streams tokens to and from the workers, to all of them at once, on streams that are kept."""
 
-import concurrent.futures
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ringfold import _arrays, _chunks, _errors
-from ringfold._connection import Attempt
+from ringfold._attempt import Attempt
+from ringfold._driver import Stream
 from ringfold._exchange import Meter
 from ringfold._interrupt import Interrupt
-from ringfold._links import Stream
 from ringfold._schema import Method
 from ringfold._tokens import KEYS, Tokens
 
@@ -72,24 +71,32 @@ def _blocks(parts: Iterable[_Part], tensors: Mapping[str, Tokens], meter: Meter)
                     meter.count(len(data))
 
 
-def _blocks_until_done(stream: Stream) -> Iterator[tuple[Any, bytes | memoryview]]:
-    for wire in stream:
-        response, blocks = _RECEIVED.decode(wire)
-        yield from blocks
-        if response.done:
-            return
-    raise _errors.UnavailableError("a worker ended its stream early")
+class _Blocks:
+    """Those that a worker sends until it says that it is done."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream, self._is_done = stream, False
+        self._held: Iterator[tuple[Any, bytes | memoryview]] = iter(())
+
+    async def take(self) -> tuple[Any, bytes | memoryview]:
+        """After the last, the block is None."""
+        while (pair := next(self._held, None)) is None and not self._is_done:
+            if (wire := await self._stream.receive()) is None:
+                raise _errors.UnavailableError("a worker ended its stream early")
+            response, blocks = _RECEIVED.decode(wire)
+            self._held, self._is_done = iter(blocks), response.done
+        return pair or (None, b"")
 
 
-def _receive(worker: _Worker, tensors: Mapping[str, Tokens], meter: Meter) -> None:
+async def _receive(worker: _Worker, tensors: Mapping[str, Tokens], meter: Meter) -> None:
     """Blocks come in the order in which they were asked for, and may be cut anywhere."""
-    blocks = _blocks_until_done(worker.stream)
+    blocks = _Blocks(worker.stream)
     for part in worker.results:
         tokens, reached = tensors[part.name], 0
         for first, end in part.ranges:
             token = max(first, reached)
             while token < end:
-                block, data = next(blocks, (None, b""))
+                block, data = await blocks.take()
                 count, rest = divmod(len(data), part.token_bytes(tokens))
                 if not block or rest or (block.tensor, block.first_token) != (part.name, token):
                     raise _errors.bad_reply(f"a worker did not send token {token} of {part.name}")
@@ -100,7 +107,7 @@ def _receive(worker: _Worker, tensors: Mapping[str, Tokens], meter: Meter) -> No
                     at += view.nbytes
                 token = reached = token + count
                 meter.count(len(data))
-    if next(blocks, None):
+    if (await blocks.take())[0]:
         raise _errors.bad_reply("a worker sent tokens that were not asked for")
 
 
@@ -127,14 +134,14 @@ class Shards:
                 stream, _ = attempt.borrow(_EXCHANGE, fresh=False, worker=address)
                 self._workers.append(_Worker(*parts, self._ended.watch(stream)))
 
-    def put(self, meter: Meter) -> None:
+    async def put(self, meter: Meter) -> None:
         """Sends the inputs, asks for the results, and returns once the workers have the inputs."""
         meter.expect(sum(x.bytes(self._inputs[x.name]) for w in self._workers for x in w.inputs))
-        with self._preferring_the_verdict():
+        async with self._preferring_the_verdict():
             for worker in self._workers:
                 self._send(worker, meter)
             for stream in [worker.stream for worker in self._workers if worker.inputs]:
-                if next(_blocks_until_done(stream), None):
+                if (await _Blocks(stream).take())[0]:
                     raise _errors.bad_reply("a worker sent tokens before it had its inputs")
 
     def _send(self, worker: _Worker, meter: Meter) -> None:
@@ -144,43 +151,33 @@ class Shards:
         messages = itertools.chain([self._ticket], blocks, [last])
         self._attempt.send(worker.stream, _chunks.packed(messages))
 
-    def get(self, results: Mapping[str, Tokens], meter: Meter) -> None:
+    async def get(self, results: Mapping[str, Tokens], meter: Meter) -> None:
         """Fills in the results, and keeps the streams for later calls."""
         workers = [worker for worker in self._workers if worker.results]
         parts = [part for worker in workers for part in worker.results]
         if not all(part.name in results and part.bytes(results[part.name]) for part in parts):
             raise _errors.bad_reply("its header lacks a result that the placement has")
         meter.expect(size := sum(part.bytes(results[part.name]) for part in parts))
-        with self._preferring_the_verdict():
+        async with self._preferring_the_verdict():
             if size < _WORTH_THREADS or len(workers) == 1:
                 for worker in workers:
-                    _receive(worker, results, meter)
+                    await _receive(worker, results, meter)
             else:
-                self._receive_on_threads(workers, results, meter)
+                works = [_receive(worker, results, meter) for worker in workers]
+                await self._attempt.driver.gather(works, self._ended.cancel_streams)
         for worker in self._workers:
             if self._ended.release(worker.stream):
                 self._attempt.give_back(worker.stream)
 
-    def _receive_on_threads(
-        self, workers: Sequence[_Worker], results: Mapping[str, Tokens], meter: Meter
-    ) -> None:
-        with concurrent.futures.ThreadPoolExecutor(len(workers), "ringfold") as threads:
-            try:
-                futures = [threads.submit(_receive, worker, results, meter) for worker in workers]
-                for future in concurrent.futures.as_completed(futures):
-                    future.result()
-            except BaseException:
-                self._ended.cancel_streams()  # Or a failure would wait for the other workers.
-                raise
-
-    @contextlib.contextmanager
-    def _preferring_the_verdict(self) -> Iterator[None]:
+    @contextlib.asynccontextmanager
+    async def _preferring_the_verdict(self) -> AsyncIterator[None]:
         """Raises the coordinator's error, if it has one soon, in place of a worker's."""
         try:
             yield
         except _errors.RingfoldError as error:
             self._ended.cancel_streams()
-            if self._ended.wait(0 if _errors.never_connected(error) else _VERDICT_SECONDS):
-                list(self._coordinator)
+            seconds = 0 if _errors.never_connected(error) else _VERDICT_SECONDS
+            if await self._attempt.driver.wait(self._ended, seconds):
+                await self._coordinator.rest()
             self.failed_alone = True
             raise

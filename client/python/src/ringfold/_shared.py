@@ -1,6 +1,6 @@
 """The path through shared memory: slots for any tensor, and no copy of one in a region.
 
-Only the calling thread touches the slots, so none is written once the call has returned.
+Only the call itself touches the slots, so none is written once the call has returned.
 """
 
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from ringfold import _arrays, _regions
-from ringfold._connection import Attempt
+from ringfold._attempt import Attempt
 from ringfold._errors import bad_reply
 from ringfold._exchange import Exchange
 from ringfold._request import LARGE, Request
@@ -28,7 +28,7 @@ class Shared(Exchange):
         self._batch: list[bytes] = []
         self._batch_bytes = 0
 
-    def _begin(self, first: Any) -> None:
+    async def _begin(self, first: Any) -> None:
         header, arrays = first.header, self._request.arrays
         header.transfer.MergeFrom(type(header.transfer)(slots=self._ring.fields()))
         as_data: list[str] = []
@@ -37,7 +37,7 @@ class Shared(Exchange):
             array = arrays[info.name]
             if info.name not in LARGE or not array.size:
                 as_data.append(info.name)
-            elif place := _regions.find(array, self._attempt, self._ring.offer):
+            elif place := await _regions.find(array, self._attempt, self._ring.offer):
                 info.MergeFrom(type(info)(shared=place))
             else:
                 (as_data if array.nbytes < _LEAST_SLOTTED_BYTES else slotted).append(info.name)
@@ -49,21 +49,21 @@ class Shared(Exchange):
         else:  # The server plans and admits the request while the first slots are filled.
             self._send(self._take_batch(), chunks)
         for name in slotted:
-            self._fill_slots(name, arrays[name])
+            await self._fill_slots(name, arrays[name])
         self._send(self._take_batch(), [self._protocol.done])
 
     def _take_batch(self) -> list[bytes]:
         batch, self._batch, self._batch_bytes = self._batch, [], 0
         return batch
 
-    def _fill_slots(self, name: str, array: NDArray[Any]) -> None:
+    async def _fill_slots(self, name: str, array: NDArray[Any]) -> None:
         ring, offset = self._ring, 0
         for part in _arrays.parts(array, ring.slot_bytes):
             is_full = self._filled - self._freed == ring.count
             if self._batch and (is_full or self._batch_bytes >= _BATCH_BYTES):
                 self._send(self._take_batch())
             while self._filled - self._freed == ring.count:
-                if not self._receive():
+                if not await self._receive():
                     raise bad_reply("it ended before the inputs did")
             _arrays.copy(part, ring.input_slot(self._filled))
             chunk = self._protocol.sent.encode_fields(
@@ -74,7 +74,7 @@ class Shared(Exchange):
             self._filled, offset = self._filled + 1, offset + part.nbytes
             self._upload.count(part.nbytes)
 
-    def _notice(self, response: Any) -> None:
+    async def _notice(self, response: Any) -> None:
         if response.HasField("freed"):
             if self._freed == self._filled:
                 raise bad_reply("it frees a slot that is not in use")

@@ -1,11 +1,11 @@
-"""Attention for PyTorch, with drop-ins for its own function, FlashAttention and ring-flash-attn.
+"""Attention for PyTorch, with drop-ins for its own functions, FlashAttention and ring-flash-attn.
 
     ringfold.torch.register(client)  # or an engine
     out = ringfold.torch.scaled_dot_product_attention(q, k, v, is_causal=True)
 
 Each has the signature and conventions of its original, and also takes `client=`. All but those on a
-cache are differentiable, and compile to one graph. An argument that Ringfold cannot honour raises
-`UnsupportedError`.
+cache are differentiable, and compile to one graph, which `flex_attention` breaks to read its mask.
+An argument that Ringfold cannot honour raises `UnsupportedError`.
 """
 
 from typing import Unpack
@@ -21,6 +21,7 @@ from ringfold._flash import (
     flash_attn_varlen_kvpacked_func,
     flash_attn_varlen_qkvpacked_func,
 )
+from ringfold._flex import flex_attention
 from ringfold._kvcache import flash_attn_with_kvcache
 from ringfold._ranks import Attender
 from ringfold._sdpa import scaled_dot_product_attention
@@ -34,6 +35,7 @@ __all__ = [
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
+    "flex_attention",
     "register",
     "ring_flash_attn_func",
     "ring_flash_attn_kvpacked_func",

@@ -78,3 +78,12 @@ matchLabels: {{- include "ringfold.releaseLabels" . | nindent 2 }}
 matchExpressions:
   - {key: app.kubernetes.io/component, operator: In, values: [coordinator, worker]}
 {{- end }}
+
+{{/* The value rollout, with auto decided. */}}
+{{- define "ringfold.rollout" -}}
+{{- $rollout := deepCopy .Values.rollout }}
+{{- if eq (toString $rollout.maxUnavailable) "auto" }}
+{{- $_ := set $rollout "maxUnavailable" (ternary 1 0 (gt (int .Values.multiNode.pods) 1)) }}
+{{- end }}
+{{- toYaml $rollout }}
+{{- end }}

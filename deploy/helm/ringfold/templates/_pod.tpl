@@ -44,6 +44,9 @@ imagePullSecrets:
 - --hand-over-listen={{ ternary "[$(POD_IP)]" "$(POD_IP)" (eq $v.listenHost "::") }}:7467
 - --hand-over-to={{ include "ringfold.name" (first .) }}-replicas.{{ (first .).Release.Namespace }}.svc:7467
 {{- end }}
+{{- if $v.auth.operatorSecret }}
+- --operator-token-file=/etc/ringfold/operators/tokens
+{{- end }}
 {{- if $v.auth.enabled }}
 - --token-file=/etc/ringfold/tokens/tokens
 {{- else if not $v.tls.mutual }}
@@ -92,6 +95,7 @@ imagePullSecrets:
 {{- $hasAddress := or $v.direct.enabled (and $serves $v.drain.handOver) }}
 {{- $secrets := dict }}
 {{- if and $serves $v.auth.enabled }}{{ $_ := set $secrets "tokens" (include "ringfold.tokenSecret" $) }}{{ end }}
+{{- if and $serves $v.auth.operatorSecret }}{{ $_ := set $secrets "operators" $v.auth.operatorSecret }}{{ end }}
 {{- if and (or $serves $v.direct.enabled) $v.tls.enabled }}{{ $_ := set $secrets "tls" (include "ringfold.tlsSecret" $) }}{{ end }}
 {{- if or $spans $v.drain.handOver }}{{ $_ := set $secrets "join" (include "ringfold.joinSecret" $) }}{{ end }}
 
@@ -100,7 +104,7 @@ imagePullSecrets:
 {{- if eq $v.backend "cuda" }}
 {{- $_ := set $devices $v.gpuResource $v.workers }}
 {{- $_ := set $env "CUDA_CACHE_PATH" "/tmp/cuda" }}
-{{- if $spans }}{{ $_ := set $env "NCCL_SOCKET_IFNAME" $v.multiNode.interface }}{{ end }}
+{{- if and $spans $v.multiNode.interface }}{{ $_ := set $env "NCCL_SOCKET_IFNAME" $v.multiNode.interface }}{{ end }}
 {{- end }}
 {{- range $v.extraEnv }}{{ $_ := unset $env .name }}{{ end }}
 

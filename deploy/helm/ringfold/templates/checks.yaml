@@ -36,7 +36,14 @@
 {{- if gt (int .autoscaling.minReplicas) (int .autoscaling.maxReplicas) }}
 {{- fail "autoscaling.minReplicas is above autoscaling.maxReplicas" }}
 {{- end }}
-{{- if regexMatch "^0%?,0%?$" (printf "%v,%v" .rollout.maxSurge .rollout.maxUnavailable) }}
+{{- if and (eq .backend "cuda") (eq (int .workers) 1) (gt (int .multiNode.pods) 1) (not .multiNode.allowOneGpuPods) }}
+{{- fail "with workers: 1 each pod has one GPU, and pods do not share NVLink: set workers to a node's GPUs or, if that is one, set multiNode.allowOneGpuPods" }}
+{{- end }}
+{{- if and .auth.operatorSecret (not .auth.enabled) (not .tls.mutual) }}
+{{- fail "auth.operatorSecret needs auth.enabled or tls.mutual: without them every caller sees every call" }}
+{{- end }}
+{{- $rollout := include "ringfold.rollout" $ | fromYaml }}
+{{- if regexMatch "^0%?,0%?$" (printf "%v,%v" $rollout.maxSurge $rollout.maxUnavailable) }}
 {{- fail "rollout.maxSurge and rollout.maxUnavailable are both 0, so no group could be replaced" }}
 {{- end }}
 {{- end }}

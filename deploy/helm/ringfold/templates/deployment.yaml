@@ -10,6 +10,6 @@ spec:
     matchLabels: {{- include "ringfold.coordinatorLabels" . | nindent 6 }}
   strategy:
     type: RollingUpdate
-    rollingUpdate: {{- toYaml .Values.rollout | nindent 6 }}
+    rollingUpdate: {{- include "ringfold.rollout" . | nindent 6 }}
   template: {{- include "ringfold.pod" (list . "coordinator") | nindent 4 }}
 {{- end }}

@@ -1,0 +1,7 @@
+# What `./dev image` needs.
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - buildah=1.43
+  - netavark
