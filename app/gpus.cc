@@ -86,10 +86,7 @@ absl::StatusOr<TestedDevice> PrepareGpu(const RankFlags& flags,
   const std::vector<int>& gpus = flags.device.gpus;
   const int index = flags.slot < std::ssize(gpus) ? gpus[flags.slot] : flags.slot;
   cuda::SetNcclDefaults();
-  constexpr char kNcclInterface[] = "NCCL_SOCKET_IFNAME";
-  // It is set before there are threads, since only replacing a variable is safe beside their reads.
-  const bool picks_interface = std::getenv(kNcclInterface) == nullptr;
-  setenv(kNcclInterface, "lo", /*replace=*/0);
+  const cuda::NcclInterface interface;
   // NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
   if (std::ranges::count(gpus, index) > 1) {
     setenv("NCCL_HOSTID", absl::StrCat("ringfold-", getpid()).c_str(), /*replace=*/1);
@@ -117,8 +114,7 @@ absl::StatusOr<TestedDevice> PrepareGpu(const RankFlags& flags,
     return options.pages->Import(chunk, file.get());
   }));
   const auto open = [=](Assignment place) -> absl::StatusOr<Device> {
-    // Without the sign, NCCL takes the name for a prefix.
-    if (picks_interface) setenv(kNcclInterface, ("=" + place.interface).c_str(), /*replace=*/1);
+    interface.Choose(place.interface);
     cuda::BackendOptions own = options;
     own.kernels.families = std::move(place.kernels);
     own.spare_bytes = place.world > 1 ? cuda::kNcclBytes : 0;

@@ -1,9 +1,11 @@
 #include "client/client.h"
 
 #include <algorithm>
+#include <type_traits>
 #include <utility>
 
 #include "client/dialogue.h"
+#include "client/head_groups.h"
 #include "client/replicas.h"
 #include "ringfold/v1/attention.grpc.pb.h"
 
@@ -15,23 +17,47 @@ using Stub = v1::AttentionService::Stub;
 // Well before the server ends an idle stream.
 constexpr absl::Duration kLongestIdle = absl::Seconds(5);
 
+template <typename Request, typename Response>
+using Method =
+    std::unique_ptr<grpc::ClientReaderWriter<Request, Response>> (Stub::*)(grpc::ClientContext*);
+
 template <typename Request, typename Response, typename Options>
-absl::StatusOr<v1::Summary> CallStream(
-    Replicas& replicas,
-    std::unique_ptr<grpc::ClientReaderWriter<Request, Response>> (Stub::*method)(
-        grpc::ClientContext*),
-    const std::vector<TensorSource>& inputs, const Options& options, TensorSink& results,
-    const CallOptions& call) {
+absl::StatusOr<v1::Summary> CallStream(Replicas& replicas, Method<Request, Response> method,
+                                       const std::vector<TensorSource>& inputs,
+                                       const Options& options, TensorSink& results,
+                                       const CallOptions& call) {
   Request request;
   *request.mutable_header()->mutable_options() = options;
+  const auto attempt = [&](const Connection& connection,
+                           const CallOptions& once) -> absl::StatusOr<v1::Summary> {
+    const auto send = [&](const std::vector<TensorSource>& from, TensorSink& to,
+                          const CallOptions& how) {
+      const auto start = [&](grpc::ClientContext* context) {
+        return (Stub(connection.channel()).*method)(context);
+      };
+      return Dialogue<Request, Response>(connection, request, from, to, how)
+          .Run(start, kLongestIdle);
+    };
+    if constexpr (std::is_same_v<Options, v1::AttendOptions>) {
+      const absl::Time deadline = absl::Now() + once.timeout;
+      const HeadsCall whole{inputs, options, results, once};
+      if (const int groups = CountHeadGroups(whole); groups > 1) {
+        ASSIGN_OR_RETURN(const auto status, connection.GetStatus(once, /*omit_calls=*/true));
+        return !status.hardware().overlaps()
+                   ? send(inputs, results, once)
+                   : RunByHeadGroups(whole, groups, [&](const HeadsCall& part) {
+                       CallOptions rest = part.call;
+                       rest.timeout = deadline - absl::Now();
+                       return send(part.inputs, part.results, rest);
+                     });
+      }
+    }
+    return send(inputs, results, once);
+  };
   v1::Summary summary;
   RETURN_IF_ERROR(replicas.CallAny(
       call, [&](const Connection& connection, const CallOptions& once) -> absl::Status {
-        const auto start = [&](grpc::ClientContext* context) {
-          return (Stub(connection.channel()).*method)(context);
-        };
-        Dialogue<Request, Response> dialogue(connection, request, inputs, results, once);
-        ASSIGN_OR_RETURN(summary, dialogue.Run(start, kLongestIdle));
+        ASSIGN_OR_RETURN(summary, attempt(connection, once));
         return absl::OkStatus();
       }));
   return summary;

@@ -3,6 +3,7 @@
 #include "client/client.h"
 
 #include <sys/wait.h>
+#include <unistd.h>
 
 #include <array>
 #include <csignal>
@@ -11,6 +12,7 @@
 #include <string>
 
 #include "absl/strings/str_split.h"
+#include "client/head_groups.h"
 #include "engine/reference/oracle.h"
 #include "gmock/gmock.h"
 
@@ -24,11 +26,10 @@ class ClientTest : public testing::Test {
  protected:
   void SetUp() override { Start("127.0.0.1:0"); }
 
-  void Start(const std::string& address) {
+  void Start(const std::string& address, const std::string& hardware = "cpu") {
     const std::string command =
-        "echo $$; exec ./ringfold serve --workers 2 --backend cpu --hardware cpu "
-        "--metrics-listen 127.0.0.1:0 --shared-memory \"$TEST_TMPDIR\" --listen " +
-        address;
+        "echo $$; exec ./ringfold serve --workers 2 --backend cpu --hardware " + hardware +
+        " --metrics-listen 127.0.0.1:0 --shared-memory \"$TEST_TMPDIR\" --listen " + address;
     output_ = popen(command.c_str(), "r");  // NOLINT(bugprone-command-processor)
     pid_ = std::stoi(ReadLine());
     const std::vector<std::string> words = absl::StrSplit(ReadLine(), absl::ByAnyChar(" ="));
@@ -120,6 +121,63 @@ TEST_F(ClientTest, AllThreePathsGiveTheSameBitsForwardAndBackward) {
     EXPECT_TRUE(run(Views(c), {.direct = OnlyDirect()}) == routed) << seed;
     EXPECT_TRUE(run(shared, {.shared_results = results.get()}) == routed) << seed;
   }
+}
+
+TEST_F(ClientTest, GroupsOfHeadsGiveTheWholeRequestsResults) {
+  const Client client(address_);
+  for (int seed = 0; seed < 12; ++seed) {
+    reference::Case c = reference::MakeCase(
+        {.batch = 2, .queries = 9, .keys = 31, .heads = 8, .kv_heads = 4, .head_dim = 5});
+    c.Add({"sinks", DType::kFloat32, {8}}, [](int64_t head) { return head; });
+    c.Add({"attn_mask", DType::kFloat32, {seed % 3 == 0 ? 1 : 8, 9, 31}},
+          [](int64_t i) { return i % 7; });
+    const bool is_backward = seed % 2 == 1;
+    if (is_backward) c = reference::Oracle::MakeBackward(c);
+    v1::AttendOptions options;
+    options.set_strategy(v1::STRATEGY_RING);
+    if (seed == 4) options.mutable_format()->set_lse_layout(v1::LSE_LAYOUT_BSH);
+    const auto send = [&](const HeadsCall& x) {
+      return is_backward ? client.Backward(x.inputs, x.options, x.results, x.call)
+                         : client.Attend(x.inputs, x.options, x.results, x.call);
+    };
+    double downloaded = 0;
+    const CallOptions call{.on_progress = [&, caller = gettid()](CallPhase phase, double fraction) {
+      EXPECT_EQ(gettid(), caller);
+      if (phase == CallPhase::kDownload) downloaded = fraction;
+    }};
+    MemorySink whole, grouped;
+    const v1::Summary expected = send({Views(c), options, whole, {}}).value();
+    const auto summary =
+        RunByHeadGroups({Views(c), options, grouped, call}, seed < 6 ? 4 : 2, send);
+    ASSERT_EQ(summary.status(), absl::OkStatus());
+    EXPECT_EQ(summary->flops(), expected.flops());
+    EXPECT_EQ(downloaded, 1);
+    ASSERT_EQ(grouped.tensors.size(), whole.tensors.size());
+    for (size_t i = 0; i < whole.tensors.size(); ++i) {
+      EXPECT_EQ(Describe(grouped.tensors[i].info), Describe(whole.tensors[i].info));
+      EXPECT_TRUE(grouped.tensors[i].data == whole.tensors[i].data) << seed << " " << i;
+    }
+  }
+}
+
+TEST_F(ClientTest, ALargeCallGoesInGroupsToAServerThatOverlapsThem) {
+  const std::vector<std::byte> zeros(128 << 20);
+  const auto tensor = [&](const char* name, int64_t tokens) {
+    return View({name, DType::kFloat32, {1, tokens, 4, 128}}, std::span(zeros).first(tokens << 11));
+  };
+  const std::vector<TensorSource> inputs = {tensor("q", 1), tensor("k", 1 << 16),
+                                            tensor("v", 1 << 16)};
+  v1::AttendOptions options;
+  options.set_strategy(v1::STRATEGY_RING);
+  const auto workspace = [&] {
+    return Client(address_).Attend(inputs, options).value().summary.ranks(0).workspace_bytes();
+  };
+  const int64_t whole = workspace();
+  TearDown();
+  Start("127.0.0.1:0", "h100");
+  EXPECT_LT(workspace(), whole / 3);
+  options.set_softcap(-1);
+  EXPECT_TRUE(absl::IsInvalidArgument(Client(address_).Attend(inputs, options).status()));
 }
 
 TEST_F(ClientTest, SmallRequestsShareAStreamThatSurvivesErrorsAndARestart) {

@@ -5,6 +5,7 @@
 #include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/socket.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -61,7 +62,7 @@ absl::StatusOr<std::unique_ptr<SharedMemory>> SharedMemory::Lend(
       fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0)
     return Failure(errno, bytes);
   RETURN_IF_ERROR(memory->Map(bytes));
-  memory->loan_ = ConnectLocally(socket);
+  memory->loan_ = ConnectLocally(socket, SOCK_SEQPACKET);
   SendLocally(memory->loan_, memory->name_, fd);
   const std::string answer = ReceiveLocally(memory->loan_).text;
   if (answer == "ok") return memory;

@@ -10,7 +10,11 @@ TensorSource View(TensorInfo info, std::span<const std::byte> data) {
     std::ranges::copy(data.subspan(offset, to.size()), to.begin());
     return absl::OkStatus();
   };
-  return {.info = std::move(info), .bytes = std::ssize(data), .read = read, .is_thread_safe = true};
+  return {.info = std::move(info),
+          .bytes = std::ssize(data),
+          .read = read,
+          .is_thread_safe = true,
+          .is_in_memory = true};
 }
 
 absl::Status MemorySink::Begin(const std::vector<TensorInfo>& infos) {

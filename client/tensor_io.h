@@ -25,6 +25,7 @@ struct TensorSource {
   std::function<absl::Status(int64_t offset, std::span<std::byte> to)> read;
   std::optional<v1::SharedBytes> shared;  // Where the workers can read them instead.
   bool is_thread_safe = false;            // Path::kAuto is direct only if all the sources are.
+  bool is_in_memory = false;              // It is that too, and quick to read in small pieces.
 };
 
 // A source in memory, which must outlive it.
@@ -40,6 +41,8 @@ class TensorSink {
   virtual absl::Status Write(int tensor, int64_t offset, std::span<const std::byte> bytes) = 0;
   // Path::kAuto is direct only if it does.
   virtual bool takes_any_order() const { return false; }
+  // Whether it does, and is quick to write in small pieces.
+  virtual bool is_in_memory() const { return false; }
 };
 
 struct Tensor {
@@ -51,6 +54,7 @@ struct MemorySink final : TensorSink {
   absl::Status Begin(const std::vector<TensorInfo>& infos) override;
   absl::Status Write(int tensor, int64_t offset, std::span<const std::byte> bytes) override;
   bool takes_any_order() const override { return true; }
+  bool is_in_memory() const override { return true; }
 
   std::vector<Tensor> tensors;
 };

@@ -19,11 +19,11 @@ namespace {
 constexpr size_t kLongestText = 512;
 
 // Makes a socket, and calls bind or connect on it.
-Descriptor Attach(const std::string& name, int flags,
+Descriptor Attach(const std::string& name, int type,
                   int (*attach)(int, const sockaddr*, socklen_t)) {
   sockaddr_un address{.sun_family = AF_UNIX};
   const size_t size = name.copy(address.sun_path + 1, sizeof(address.sun_path) - 1);
-  Descriptor made(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | flags, 0));
+  Descriptor made(socket(AF_UNIX, type | SOCK_CLOEXEC, 0));
   const timeval patience{.tv_sec = 2};
   for (const int option : {SO_RCVTIMEO, SO_SNDTIMEO})
     setsockopt(made.get(), SOL_SOCKET, option, &patience, sizeof(patience));
@@ -71,12 +71,12 @@ std::string HostId() {
   return absl::StrCat(boot, "/", network.st_ino);
 }
 
-Descriptor ListenLocally(const std::string& name) {
-  Descriptor bound = Attach(name, SOCK_NONBLOCK, bind);
+Descriptor ListenLocally(const std::string& name, int type) {
+  Descriptor bound = Attach(name, type | SOCK_NONBLOCK, bind);
   return bound && listen(bound.get(), SOMAXCONN) == 0 ? std::move(bound) : Descriptor();
 }
 
-Descriptor ConnectLocally(const std::string& name) { return Attach(name, 0, connect); }
+Descriptor ConnectLocally(const std::string& name, int type) { return Attach(name, type, connect); }
 
 bool SendLocally(const Descriptor& socket, const std::string& text, int fd) {
   Envelope envelope(text.data(), text.size());

@@ -1,4 +1,5 @@
-// What a client and a server on one host use besides gRPC: see Lending, in attention.proto.
+// What a client and a server on one host use besides gRPC: see Lending and LocalCalls,
+// in attention.proto.
 
 #ifndef RINGFOLD_PROTO_LOCAL_H_
 #define RINGFOLD_PROTO_LOCAL_H_
@@ -28,11 +29,11 @@ std::string BootId();
 // This process's value of GetStatusResponse.host_id, or empty if it has no /proc.
 std::string HostId();
 
-// A SOCK_SEQPACKET socket with a name in the abstract namespace. After a failure, errno says why.
-Descriptor ListenLocally(const std::string& name);
-Descriptor ConnectLocally(const std::string& name);
+// A Unix socket of `type`, with a name in the abstract namespace. After a failure, errno says why.
+Descriptor ListenLocally(const std::string& name, int type);
+Descriptor ConnectLocally(const std::string& name, int type);
 
-// Both pass one short message, which may come with a descriptor.
+// Both pass one short message on a SOCK_SEQPACKET socket. It may come with a descriptor.
 bool SendLocally(const Descriptor& socket, const std::string& text, int fd = -1);
 // The text is empty if the peer has gone.
 struct LocalMessage {

@@ -268,6 +268,17 @@ void SetNcclDefaults() {
     setenv("NCCL_MNNVL_ENABLE", "0", /*replace=*/0);
 }
 
+constexpr char kInterfaceVariable[] = "NCCL_SOCKET_IFNAME";
+
+NcclInterface::NcclInterface() : is_ours_(std::getenv(kInterfaceVariable) == nullptr) {
+  Choose("lo");
+}
+
+void NcclInterface::Choose(const std::string& name) const {
+  // Without the sign, NCCL takes the name for a prefix.
+  if (is_ours_) setenv(kInterfaceVariable, ("=" + name).c_str(), /*replace=*/1);
+}
+
 absl::StatusOr<std::unique_ptr<Transport>> CreateNcclTransport(const NcclApi& api, const Gpu& gpu,
                                                                const NcclOptions& options) {
   auto transport = std::make_unique<NcclTransport>(api, gpu, options);

@@ -33,6 +33,18 @@ std::string NcclVersion(const NcclApi& api);
 // whose set-up can fail. Call it before any thread is started.
 void SetNcclDefaults();
 
+// Keeps NCCL's sockets to one network interface, unless NCCL_SOCKET_IFNAME names some already. Make
+// it before there are threads, since only replacing a variable is safe beside their reads.
+class NcclInterface {
+ public:
+  NcclInterface();
+  // NCCL reads it once, for the process's first transport.
+  void Choose(const std::string& name) const;
+
+ private:
+  bool is_ours_;
+};
+
 // What NCCL takes of a GPU's memory while a group forms. It is about 1.3 GiB with 8 ranks.
 inline constexpr int64_t kNcclBytes = int64_t{3} << 29;
 

@@ -118,7 +118,10 @@ class UcxTransport final : public Transport {
     Ucx().ucp_worker_release_address(worker_, attributes.address);
     guard_.Take(own);
     is_on_loopback_ = options.interface == "lo";
-    address_ = Pack(guard_.addresses()) + own;
+    if (getentropy(&secret_, sizeof(secret_)) != 0)
+      return absl::ErrnoToStatus(errno, "cannot get random bytes");
+    address_ = Pack(guard_.addresses()) +
+               std::string(reinterpret_cast<const char*>(&secret_), sizeof(secret_)) + own;
 
     wake_fd_ = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     if (wake_fd_ < 0) return absl::ErrnoToStatus(errno, "cannot make an eventfd");
@@ -134,7 +137,11 @@ class UcxTransport final : public Transport {
       rank_ = rank;
       peers_.resize(addresses.size());
       std::vector<std::string_view> workers(addresses.begin(), addresses.end());
-      for (std::string_view& worker : workers) members_.merge(Unpack(worker));
+      for (size_t peer = 0; peer < workers.size(); ++peer) {
+        members_.merge(Unpack(workers[peer]));
+        workers[peer].remove_prefix(
+            workers[peer].copy(reinterpret_cast<char*>(&peers_[peer].secret), sizeof(secret_)));
+      }
       stage_ = Stage::kGreeting;
       for (int peer = 0; peer < std::ssize(addresses); ++peer) {
         if (peer == rank) continue;
@@ -180,6 +187,7 @@ class UcxTransport final : public Transport {
   struct Peer {
     UcxTransport* transport = nullptr;
     ucp_ep_h endpoint = nullptr;
+    uint64_t secret = 0;
     uint32_t sent = 0, received = 0;
   };
 
@@ -195,9 +203,9 @@ class UcxTransport final : public Transport {
     bool done = false;
   };
 
-  // A message of a past epoch, or out of its turn, matches nothing.
-  ucp_tag_t Tag(int sender, uint32_t count) const {
-    return epoch_ << 48 | static_cast<uint64_t>(sender) << 32 | count;
+  // A message of a past epoch, out of its turn or without the receiver's secret matches nothing.
+  ucp_tag_t Tag(int sender, uint32_t count, uint64_t secret) const {
+    return (epoch_ << 48 | static_cast<uint64_t>(sender) << 32 | count) ^ secret;
   }
 
   // A send that waits for its answer makes UCX finish wiring the pair up.
@@ -228,7 +236,7 @@ class UcxTransport final : public Transport {
     for (const Message& message : receives) {
       Post(operations.emplace_back(this, &message), param, [&] {
         return Ucx().ucp_tag_recv_nbx(worker_, message.bytes.data(), message.bytes.size(),
-                                      Tag(message.peer, peers_[message.peer].received++),
+                                      Tag(message.peer, peers_[message.peer].received++, secret_),
                                       ~ucp_tag_t{0}, &param);
       });
     }
@@ -239,7 +247,7 @@ class UcxTransport final : public Transport {
       Peer& peer = peers_[message.peer];
       Post(operations.emplace_back(this, &message), param, [&] {
         return send(peer.endpoint, message.bytes.data(), message.bytes.size(),
-                    Tag(rank_, peer.sent++), &param);
+                    Tag(rank_, peer.sent++, peer.secret), &param);
       });
     }
 
@@ -306,7 +314,7 @@ class UcxTransport final : public Transport {
   }
 
   // UCX reads its sockets only as it progresses. A stranger's is emptied first, and fails the
-  // group.
+  // group. One may be accepted just after, but UCX's first read of it takes only a fixed greeting.
   bool MayProgress() {
     if (stage_ == Stage::kGreeting) failure_.Update(guard_.ExpelStrangers(members_));
     return stage_ != Stage::kUnconnected;
@@ -362,6 +370,7 @@ class UcxTransport final : public Transport {
   ucp_worker_h worker_ = nullptr;
   int event_fd_ = -1;  // UCX's.
   int wake_fd_ = -1;
+  uint64_t secret_ = 0;  // It is in the address, which only members are given.
   std::string address_;
 
   // UCX's thread's.

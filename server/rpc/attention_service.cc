@@ -5,7 +5,6 @@
 #include "absl/cleanup/cleanup.h"
 #include "ringfold/v1/attention.grpc.pb.h"
 #include "server/rpc/serve_stream.h"
-#include "server/rpc/stream_call.h"
 #include "server/rpc/unary_call.h"
 
 namespace ringfold {
@@ -16,18 +15,6 @@ using Base = Generated::WithCallbackMethod_AttendStream<
     Generated::WithCallbackMethod_MergeStream<Generated::WithCallbackMethod_BackwardStream<
         Generated::WithCallbackMethod_AttendMany<Generated::Service>>>>;
 using Kind = Problem::Kind;
-
-// Short, since any client may leave a stream open, and each holds a thread.
-constexpr double kIdleStreamSeconds = 10;
-
-template <Kind kMethod>
-auto& HeaderIn(rpc::JobSpec& spec) {
-  if constexpr (kMethod == Kind::kMerge) {
-    return *spec.mutable_merge();
-  } else {
-    return kMethod == Kind::kAttend ? *spec.mutable_attend() : *spec.mutable_backward();
-  }
-}
 
 class AttentionService final : public Base {
  public:
@@ -45,23 +32,26 @@ class AttentionService final : public Base {
 
   grpc::ServerBidiReactor<v1::AttendStreamRequest, v1::AttendStreamResponse>* AttendStream(
       grpc::CallbackServerContext* context) override {
-    return Serve<Kind::kAttend, v1::AttendStreamRequest, v1::AttendStreamResponse>(*context);
+    return ServeStream<Kind::kAttend, v1::AttendStreamRequest, v1::AttendStreamResponse>(front_,
+                                                                                         *context);
   }
 
   grpc::ServerBidiReactor<v1::AttendManyRequest, v1::AttendManyResponse>* AttendMany(
       grpc::CallbackServerContext* context) override {
-    return Serve<Kind::kAttend, v1::AttendManyRequest, v1::AttendManyResponse>(*context,
-                                                                               kIdleStreamSeconds);
+    return ServeStream<Kind::kAttend, v1::AttendManyRequest, v1::AttendManyResponse>(
+        front_, *context, kIdleAttendSeconds);
   }
 
   grpc::ServerBidiReactor<v1::MergeStreamRequest, v1::MergeStreamResponse>* MergeStream(
       grpc::CallbackServerContext* context) override {
-    return Serve<Kind::kMerge, v1::MergeStreamRequest, v1::MergeStreamResponse>(*context);
+    return ServeStream<Kind::kMerge, v1::MergeStreamRequest, v1::MergeStreamResponse>(front_,
+                                                                                      *context);
   }
 
   grpc::ServerBidiReactor<v1::BackwardStreamRequest, v1::BackwardStreamResponse>* BackwardStream(
       grpc::CallbackServerContext* context) override {
-    return Serve<Kind::kBackward, v1::BackwardStreamRequest, v1::BackwardStreamResponse>(*context);
+    return ServeStream<Kind::kBackward, v1::BackwardStreamRequest, v1::BackwardStreamResponse>(
+        front_, *context);
   }
 
   grpc::Status GetStatus(grpc::ServerContext* context, const v1::GetStatusRequest* request,
@@ -69,6 +59,7 @@ class AttentionService final : public Base {
     const absl::StatusOr<Viewer> viewer = ViewerOf(*context);
     if (!viewer.ok()) return ToGrpc(viewer.status());
     *response = front_.coordinator.Status();
+    front_.Describe(*response);
     if (!request->omit_calls()) front_.coordinator.calls().Describe(*viewer, *response);
     return grpc::Status::OK;
   }
@@ -92,7 +83,7 @@ class AttentionService final : public Base {
     UnaryCall call([&] { return CheckContext(context); }, *response.mutable_out(),
                    *response.mutable_lse());
     const auto bytes = static_cast<int64_t>(request.ByteSizeLong());
-    const absl::StatusOr<std::string> caller = front_.Enter(context, bytes);
+    const absl::StatusOr<std::string> caller = front_.Enter(front_.gate.Identify(context), bytes);
     const absl::Cleanup exit = [&] { front_.Exit(bytes); };
     const auto read_spec = [&]() -> absl::StatusOr<rpc::JobSpec> {
       RETURN_IF_ERROR(caller.status());
@@ -107,13 +98,6 @@ class AttentionService final : public Base {
     *response.mutable_summary() = std::move(record.summary);
     call.Finish();
     return absl::OkStatus();
-  }
-
-  template <Kind kMethod, typename Request, typename Response>
-  grpc::ServerBidiReactor<Request, Response>* Serve(grpc::CallbackServerContext& context,
-                                                    std::optional<double> idle_seconds = {}) {
-    return ServeStream<Request, Response>(front_, context, kMethod, idle_seconds,
-                                          HeaderIn<kMethod>);
   }
 
   Front& front_;

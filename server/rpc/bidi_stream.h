@@ -1,43 +1,49 @@
 #ifndef RINGFOLD_SERVER_RPC_BIDI_STREAM_H_
 #define RINGFOLD_SERVER_RPC_BIDI_STREAM_H_
 
-#include <algorithm>
-#include <list>
+#include <chrono>
 #include <memory>
 #include <optional>
 #include <utility>
 
 #include "absl/synchronization/mutex.h"
 #include "engine/base/status.h"
+#include "grpcpp/server_context.h"
 #include "grpcpp/support/server_callback.h"
 #include "proto/rpc.h"
-#include "server/common/await.h"
+#include "server/rpc/message_stream.h"
 
 namespace ringfold {
 
-// The server's end of a stream, for a client's call or a worker's membership. Unlike with gRPC's
-// blocking API, a thread that waits on it can give up, and still tell the peer why. One read stays
-// in flight, and writes never block. One thread reads, and any may write.
+// Says why a call was cut off. gRPC tells only that it was.
+inline absl::Status CheckContext(const grpc::ServerContextBase& context) {
+  // The client's timer fires a little before ours, which started later.
+  const auto soon = std::chrono::system_clock::now() + std::chrono::milliseconds(100);
+  if (!context.IsCancelled()) return absl::OkStatus();
+  return context.deadline() <= soon ? absl::DeadlineExceededError("the call's deadline passed")
+                                    : absl::CancelledError("the client cancelled the call");
+}
+
+// The server's end of a gRPC stream. One read stays in flight.
 template <typename Request, typename Response>
-class BidiStream final : public grpc::ServerBidiReactor<Request, Response> {
+class BidiStream final : public grpc::ServerBidiReactor<Request, Response>,
+                         public MessageStream<Request, Response> {
  public:
   // The stream shares itself with gRPC. Whoever gets it must call End.
-  static std::shared_ptr<BidiStream> Begin() {
-    std::shared_ptr<BidiStream> stream(new BidiStream);
+  static std::shared_ptr<BidiStream> Begin(grpc::CallbackServerContext& context) {
+    std::shared_ptr<BidiStream> stream(new BidiStream(context));
     stream->self_ = stream;
     stream->StartRead(&stream->incoming_);
     return stream;
   }
 
-  // Waits for the next message, and leaves it there. False if the input has ended.
-  absl::StatusOr<bool> AwaitInput(KeepWaiting keep_waiting) {
+  absl::StatusOr<bool> AwaitInput(KeepWaiting keep_waiting) override {
     const absl::MutexLock lock(mutex_);
     RETURN_IF_ERROR(Await(mutex_, [this] { return !is_reading_; }, keep_waiting));
     return is_readable_;
   }
 
-  // Call it once AwaitInput has given true.
-  Request Take() {
+  Request Take() override {
     absl::ReleasableMutexLock lock(mutex_);
     Request request = std::exchange(incoming_, {});
     is_reading_ = true;
@@ -46,33 +52,38 @@ class BidiStream final : public grpc::ServerBidiReactor<Request, Response> {
     return request;
   }
 
-  // Queues it before the first of the unsent messages that it `overtakes`. False if the peer has
-  // gone.
-  bool Write(Response response, bool (*overtakes)(const Response&) = nullptr) {
+  bool Write(Response response, Priority priority) override {
     absl::ReleasableMutexLock lock(mutex_);
     if (!is_writable_) return false;
-    const auto before = overtakes == nullptr || outgoing_.empty()
-                            ? outgoing_.end()
-                            : std::find_if(++outgoing_.begin(), outgoing_.end(), overtakes);
-    const Response& queued = *outgoing_.insert(before, std::move(response));
-    if (outgoing_.size() > 1) return true;
+    const bool was_idle = outgoing_.empty();
+    const Response& queued = outgoing_.Add(std::move(response), priority);
     lock.Release();
-    this->StartWrite(&queued);
+    if (was_idle) this->StartWrite(&queued);
     return true;
   }
 
-  bool is_writing() {
+  bool is_writing() override {
     const absl::MutexLock lock(mutex_);
     return !outgoing_.empty();
   }
 
-  absl::Status AwaitWrites(KeepWaiting keep_waiting) {
+  absl::Status AwaitWrites(KeepWaiting keep_waiting) override {
     const absl::MutexLock lock(mutex_);
     return Await(mutex_, [this] { return outgoing_.empty(); }, keep_waiting);
   }
 
-  // The status follows the write under way, and later ones are dropped.
-  void End(const absl::Status& status) {
+  absl::Status Check() const override { return CheckContext(*context_); }
+
+  void Cancel() override {
+    const absl::MutexLock lock(cancelling_);
+    if (context_ != nullptr) context_->TryCancel();
+  }
+
+  void End(const absl::Status& status) override {
+    {
+      const absl::MutexLock lock(cancelling_);
+      context_ = nullptr;
+    }
     absl::ReleasableMutexLock lock(mutex_);
     is_writable_ = false;
     end_ = ToGrpc(status);
@@ -82,7 +93,7 @@ class BidiStream final : public grpc::ServerBidiReactor<Request, Response> {
   }
 
  private:
-  BidiStream() = default;
+  explicit BidiStream(grpc::CallbackServerContext& context) : context_(&context) {}
 
   void OnReadDone(bool ok) override {
     const absl::MutexLock lock(mutex_);
@@ -92,9 +103,9 @@ class BidiStream final : public grpc::ServerBidiReactor<Request, Response> {
 
   void OnWriteDone(bool ok) override {
     absl::ReleasableMutexLock lock(mutex_);
-    outgoing_.pop_front();
+    outgoing_.Pop();
     is_writable_ &= ok;
-    if (!is_writable_) outgoing_.clear();
+    if (!is_writable_) outgoing_.Clear();
     const Response* next = outgoing_.empty() ? nullptr : &outgoing_.front();
     const bool ends = end_.has_value();
     lock.Release();
@@ -105,9 +116,11 @@ class BidiStream final : public grpc::ServerBidiReactor<Request, Response> {
   void OnDone() override { self_.reset(); }
 
   std::shared_ptr<BidiStream> self_;
+  absl::Mutex cancelling_;
+  grpc::CallbackServerContext* context_;  // Null after End.
   absl::Mutex mutex_;
-  Request incoming_;              // gRPC's while is_reading_.
-  std::list<Response> outgoing_;  // The first is gRPC's.
+  Request incoming_;           // gRPC's while is_reading_.
+  Outbox<Response> outgoing_;  // The first is gRPC's.
   bool is_reading_ = true, is_readable_ = true, is_writable_ = true;
   std::optional<grpc::Status> end_;
 };

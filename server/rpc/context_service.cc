@@ -9,8 +9,6 @@
 namespace ringfold {
 namespace {
 
-constexpr double kIdleStreamSeconds = 300;
-
 using Stubs = v1::ContextService;
 
 // A stream of a file's bytes, whose client must not stall.
@@ -18,12 +16,12 @@ template <typename Request, typename Response>
 class FileCall {
  public:
   FileCall(grpc::CallbackServerContext& context, double stall_seconds)
-      : context_(context), stall_seconds_(stall_seconds) {}
+      : stall_seconds_(stall_seconds), stream_(BidiStream<Request, Response>::Begin(context)) {}
 
   BidiStream<Request, Response>& stream() const { return *stream_; }
 
   // As a KeepWaiting.
-  absl::Status operator()() const { return CheckContext(context_); }
+  absl::Status operator()() const { return stream_->Check(); }
 
   // Nothing once the client has closed its side.
   absl::StatusOr<std::optional<Request>> Read() {
@@ -36,9 +34,10 @@ class FileCall {
   }
 
   absl::Status Write(Response response) {
-    if (!stream_->Write(std::move(response))) return absl::CancelledError("the client went away");
+    if (!stream_->Write(std::move(response), Priority::kNormal))
+      return absl::CancelledError("the client went away");
     absl::Status status = stream_->AwaitWrites(Patience());
-    if (!status.ok()) context_.TryCancel();  // The status would wait for ever behind the message.
+    if (!status.ok()) stream_->Cancel();  // The status would wait for ever behind the message.
     return status;
   }
 
@@ -49,10 +48,8 @@ class FileCall {
     };
   }
 
-  grpc::CallbackServerContext& context_;
   const double stall_seconds_;
-  const std::shared_ptr<BidiStream<Request, Response>> stream_ =
-      BidiStream<Request, Response>::Begin();
+  const std::shared_ptr<BidiStream<Request, Response>> stream_;
 };
 
 class ContextService final
@@ -63,9 +60,8 @@ class ContextService final
 
   grpc::ServerBidiReactor<v1::StepRequest, v1::StepResponse>* Step(
       grpc::CallbackServerContext* context) override {
-    return ServeStream<v1::StepRequest, v1::StepResponse>(
-        front_, *context, Problem::Kind::kStep, kIdleStreamSeconds,
-        [](rpc::JobSpec& spec) -> auto& { return *spec.mutable_step()->mutable_header(); });
+    return ServeStream<Problem::Kind::kStep, v1::StepRequest, v1::StepResponse>(front_, *context,
+                                                                                kIdleStepSeconds);
   }
 
   grpc::Status CreateContext(grpc::ServerContext* context, const v1::CreateContextRequest* request,
@@ -167,7 +163,7 @@ class ContextService final
   grpc::Status Manage(grpc::ServerContext& context, const google::protobuf::Message& request,
                       absl::FunctionRef<absl::Status(const std::string&, KeepWaiting)> act) {
     const double start = Now();
-    const absl::StatusOr<std::string> caller = front_.Enter(context, 0);
+    const absl::StatusOr<std::string> caller = front_.Enter(front_.gate.Identify(context), 0);
     absl::Status status = caller.status();
     if (status.ok()) status = CheckKnown(request);
     if (status.ok()) status = act(*caller, [&] { return CheckContext(context); });

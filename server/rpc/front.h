@@ -26,13 +26,21 @@ struct Front {
   std::atomic<int> calls = 0;
   std::atomic<int64_t> held_bytes = 0;
   std::atomic<bool> draining = false;
+  std::string local_socket;  // As in LocalCalls. Set it before the port.
+  std::atomic<int> local_port = 0;
 
-  // Counts a call in, with the bytes that the coordinator holds for it, and gives its credential.
-  // Follow it with Exit, even if it fails.
-  absl::StatusOr<std::string> Enter(const grpc::ServerContextBase& context, int64_t bytes) {
+  void Describe(v1::GetStatusResponse& status) const {
+    if (local_port == 0) return;
+    status.mutable_local_calls()->set_socket(local_socket);
+    status.mutable_local_calls()->set_port(local_port);
+  }
+
+  // Counts a call in, with the bytes that the coordinator holds for it, and passes on what the gate
+  // made of it. Follow it with Exit, even if it fails.
+  absl::StatusOr<std::string> Enter(absl::StatusOr<std::string> caller, int64_t bytes) {
     const int open = ++calls;
     const int64_t held = held_bytes += bytes;
-    ASSIGN_OR_RETURN(std::string caller, gate.Identify(context));
+    RETURN_IF_ERROR(caller.status());
     if (open > max_calls)
       return absl::ResourceExhaustedError(
           absl::StrCat("the server has its limit of ", max_calls, " open calls"));
@@ -53,7 +61,7 @@ struct Front {
   // that at once with the reason, which must then not block. `serve` must call Exit.
   template <typename Serve>
   void Spawn(const grpc::ServerContextBase& context, const Serve& serve) {
-    const absl::StatusOr<std::string> caller = Enter(context, 0);
+    const absl::StatusOr<std::string> caller = Enter(gate.Identify(context), 0);
     if (!caller.ok()) return serve(caller);
     try {
       std::thread(serve, caller).detach();

@@ -15,12 +15,16 @@ namespace {
 
 constexpr int kReloadSeconds = 1;
 
-absl::StatusOr<std::string> DigestOfToken(const grpc::ServerContextBase& context) {
-  constexpr std::string_view kScheme = "Bearer ";
+std::string_view AuthorizationOf(const grpc::ServerContextBase& context) {
   const auto header = context.client_metadata().find("authorization");
-  if (header == context.client_metadata().end())
+  if (header == context.client_metadata().end()) return "";
+  return {header->second.data(), header->second.size()};
+}
+
+absl::StatusOr<std::string> DigestOfToken(std::string_view given) {
+  constexpr std::string_view kScheme = "Bearer ";
+  if (given.empty())
     return absl::UnauthenticatedError("the server needs a bearer token, and none was given");
-  const std::string_view given(header->second.data(), header->second.size());
   if (!absl::StartsWithIgnoreCase(given, kScheme))
     return absl::UnauthenticatedError("the authorization is not a bearer token");
   return Digest(given.substr(kScheme.size()));
@@ -37,7 +41,7 @@ absl::StatusOr<std::unique_ptr<Gate>> Gate::Open(const AccessOptions& options) {
 }
 
 absl::StatusOr<std::string> Gate::Identify(const grpc::ServerContextBase& context) {
-  ASSIGN_OR_RETURN(std::string caller, CheckToken(context));
+  ASSIGN_OR_RETURN(std::string caller, CheckToken(AuthorizationOf(context)));
   if (!tls_) return caller;
   for (const char* property : {GRPC_X509_SUBJECT_PROPERTY_NAME, GRPC_X509_SAN_PROPERTY_NAME}) {
     for (const grpc::string_ref& name : context.auth_context()->FindPropertyValues(property))
@@ -46,15 +50,16 @@ absl::StatusOr<std::string> Gate::Identify(const grpc::ServerContextBase& contex
   return caller;
 }
 
-absl::StatusOr<std::string> Gate::CheckToken(const grpc::ServerContextBase& context) {
+absl::StatusOr<std::string> Gate::CheckToken(std::string_view authorization) {
   if (!callers_.is_given()) return "";
-  ASSIGN_OR_RETURN(std::string digest, DigestOfToken(context));
+  ASSIGN_OR_RETURN(std::string digest, DigestOfToken(authorization));
   if (callers_.Has(digest) || operators_.Has(digest)) return digest;
   return absl::UnauthenticatedError("the bearer token is wrong");
 }
 
 bool Gate::IsOperator(const grpc::ServerContextBase& context) {
-  return operators_.is_given() && operators_.Has(DigestOfToken(context).value_or(""));
+  return operators_.is_given() &&
+         operators_.Has(DigestOfToken(AuthorizationOf(context)).value_or(""));
 }
 
 absl::Status Gate::Tokens::Open() {

@@ -26,6 +26,9 @@ class Gate {
   // subject and names of its certificate, which has passed in the handshake.
   absl::StatusOr<std::string> Identify(const grpc::ServerContextBase& context);
 
+  // The same without TLS, from the value of `authorization`, which is empty if there is none.
+  absl::StatusOr<std::string> CheckToken(std::string_view authorization);
+
   // Whether the call has one of the operators' tokens.
   bool IsOperator(const grpc::ServerContextBase& context);
 
@@ -51,8 +54,6 @@ class Gate {
   explicit Gate(const AccessOptions& options)
       : callers_("--token-file", options.token_file),
         operators_("--operator-token-file", options.operator_token_file) {}
-
-  absl::StatusOr<std::string> CheckToken(const grpc::ServerContextBase& context);
 
   Tokens callers_, operators_;
   std::shared_ptr<grpc::ServerCredentials> tls_;

@@ -1,5 +1,6 @@
 #include "server/rpc/group_service.h"
 
+#include <optional>
 #include <system_error>
 #include <thread>
 #include <utility>
@@ -7,12 +8,13 @@
 #include "absl/strings/str_replace.h"
 #include "engine/base/status.h"
 #include "ringfold/internal/v1/worker.grpc.pb.h"
+#include "server/common/secrets.h"
 #include "server/rpc/bidi_stream.h"
 
 namespace ringfold {
 namespace {
 
-using JoinStream = BidiStream<rpc::JoinRequest, rpc::JoinResponse>;
+using JoinStream = MessageStream<rpc::JoinRequest, rpc::JoinResponse>;
 
 // gRPC gives a peer as in ipv4:10.0.0.2:5000 or ipv6:%5B::1%5D:5000.
 std::string HostOf(const std::string& peer) {
@@ -21,85 +23,84 @@ std::string HostOf(const std::string& peer) {
   return HostPort::Parse(text).value_or(HostPort{}).host;
 }
 
-class RemoteMember final : public Member {
+class StreamMember final : public Member {
  public:
-  RemoteMember(rpc::Hello hello, bool is_local, grpc::CallbackServerContext& context,
-               std::shared_ptr<JoinStream> call)
-      : hello_(std::move(hello)),
-        is_local_(is_local),
-        host_(HostOf(context.peer())),
-        call_(std::move(call)),
-        context_(&context) {}
+  // One that the coordinator started has no `host`.
+  StreamMember(rpc::Hello hello, std::optional<std::string> host,
+               std::shared_ptr<JoinStream> stream)
+      : hello_(std::move(hello)), host_(std::move(host)), stream_(std::move(stream)) {}
 
   const rpc::Hello& hello() const override { return hello_; }
-  bool is_local() const override { return is_local_; }
-  std::string host() const override { return is_local_ ? "" : host_; }
+  bool is_local() const override { return !host_; }
+  std::string host() const override { return host_.value_or(""); }
 
+  // It must not block: a frozen worker would hold up the sequencer, and with it the threads that
+  // hear the others' heartbeats.
   void Send(rpc::JoinResponse order) override {
-    if (order.has_assign()) order.mutable_assign()->set_host(host_);
-    // It must not block: a frozen worker would hold up the sequencer, and with it the threads that
-    // hear the others' heartbeats.
-    constexpr auto kIsJobs = +[](const rpc::JoinResponse& other) { return other.has_job(); };
-    const auto overtakes = order.has_job() ? nullptr : kIsJobs;
-    call_->Write(std::move(order), overtakes);
+    if (order.has_assign()) order.mutable_assign()->set_host(host());
+    const Priority priority = order.has_job() ? Priority::kNormal : Priority::kUrgent;
+    stream_->Write(std::move(order), priority);
   }
 
-  void Dismiss() override {
-    const absl::MutexLock lock(mutex_);
-    if (context_ != nullptr) std::exchange(context_, nullptr)->TryCancel();
-  }
+  void Dismiss() override { stream_->Cancel(); }
 
  private:
   const rpc::Hello hello_;
-  const bool is_local_;
-  const std::string host_;
-  const std::shared_ptr<JoinStream> call_;
-
-  absl::Mutex mutex_;
-  grpc::CallbackServerContext* context_ ABSL_GUARDED_BY(mutex_);  // Null once dismissed.
+  const std::optional<std::string> host_;
+  const std::shared_ptr<JoinStream> stream_;
 };
+
+absl::Status Serve(Group& group, std::optional<std::string> host,
+                   const std::shared_ptr<JoinStream>& stream) {
+  const auto has_more = [&] { return stream->AwaitInput(absl::OkStatus).value_or(false); };
+  const rpc::JoinRequest first = has_more() ? stream->Take() : rpc::JoinRequest();
+  if (!first.has_hello()) return Invalid("a worker must begin with a hello");
+  const auto member = std::make_shared<StreamMember>(first.hello(), std::move(host), stream);
+  RETURN_IF_ERROR(group.Enrol(member));
+  while (has_more()) group.Hear(*member, stream->Take());
+  group.Leave(*member);
+  member->Dismiss();
+  return absl::UnavailableError("the epoch is over");
+}
 
 class GroupService final : public rpc::GroupService::CallbackService {
  public:
-  GroupService(Group& group, GroupSecret secret) : group_(group), secret_(std::move(secret)) {}
+  explicit GroupService(Group& group) : group_(group) {}
 
   grpc::ServerBidiReactor<rpc::JoinRequest, rpc::JoinResponse>* Join(
       grpc::CallbackServerContext* context) override {
-    const std::shared_ptr<JoinStream> call = JoinStream::Begin();
-    absl::Status refusal = secret_.Check(*context);
+    const auto stream = BidiStream<rpc::JoinRequest, rpc::JoinResponse>::Begin(*context);
     try {
-      if (refusal.ok())
-        std::thread([this, context, call] { call->End(Serve(*context, call)); }).detach();
+      std::thread([this, host = HostOf(context->peer()), stream] {
+        stream->End(Serve(group_, host, stream));
+      }).detach();
     } catch (const std::system_error& error) {
-      refusal = absl::UnavailableError(absl::StrCat("cannot start a thread: ", error.what()));
+      stream->End(absl::UnavailableError(absl::StrCat("cannot start a thread: ", error.what())));
     }
-    if (!refusal.ok()) call->End(refusal);
-    return call.get();
+    return stream.get();
   }
 
  private:
-  absl::Status Serve(grpc::CallbackServerContext& context,
-                     const std::shared_ptr<JoinStream>& call) {
-    const auto has_more = [&] { return *call->AwaitInput([] { return absl::OkStatus(); }); };
-    const rpc::JoinRequest first = has_more() ? call->Take() : rpc::JoinRequest();
-    if (!first.has_hello()) return Invalid("a worker must begin with a hello");
-    const auto member =
-        std::make_shared<RemoteMember>(first.hello(), secret_.is_local(), context, call);
-    RETURN_IF_ERROR(group_.Enrol(member));
-    while (has_more()) group_.Hear(*member, call->Take());
-    group_.Leave(*member);
-    member->Dismiss();  // Calls may still hold it, and it must let go of the context.
-    return absl::UnavailableError("the epoch is over");
-  }
-
   Group& group_;
-  const GroupSecret secret_;
 };
 
 }  // namespace
 
-std::shared_ptr<grpc::Service> MakeGroupService(Group& group, GroupSecret secret) {
-  return std::make_shared<GroupService>(group, std::move(secret));
+std::shared_ptr<grpc::Service> MakeGroupService(Group& group) {
+  return std::make_shared<GroupService>(group);
+}
+
+absl::StatusOr<std::unique_ptr<LocalListener>> ListenForOwnWorkers(Group& group,
+                                                                   const std::string& secret) {
+  return LocalListener::Open(
+      [&group, digest = Digest(secret)](const Opening& opening,
+                                        const std::shared_ptr<FrameSocket>& socket) {
+        if (Digest(opening.authorization) != digest)
+          return socket->End(absl::UnauthenticatedError("the join secret is missing or wrong"));
+        socket->End(Serve(group, std::nullopt,
+                          std::make_shared<SocketStream<rpc::JoinRequest, rpc::JoinResponse>>(
+                              socket, FrameSocket::kUnlimited)));
+      });
 }
 
 }  // namespace ringfold

@@ -2,14 +2,19 @@
 #define RINGFOLD_SERVER_RPC_GROUP_SERVICE_H_
 
 #include <memory>
+#include <string>
 
+#include "grpcpp/impl/service_type.h"
 #include "server/group/group.h"
-#include "server/rpc/group_secret.h"
+#include "server/rpc/local_listener.h"
 
 namespace ringfold {
 
-// The service that workers join. `group` must outlive it.
-std::shared_ptr<grpc::Service> MakeGroupService(Group& group, GroupSecret secret);
+// What workers join, which `group` must outlive. The service is for those that the coordinator did
+// not start, and must be behind a GroupSecret.
+std::shared_ptr<grpc::Service> MakeGroupService(Group& group);
+absl::StatusOr<std::unique_ptr<LocalListener>> ListenForOwnWorkers(Group& group,
+                                                                   const std::string& secret);
 
 }  // namespace ringfold
 

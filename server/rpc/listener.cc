@@ -33,15 +33,8 @@ absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> WatchTls(const AccessOp
 absl::StatusOr<Listener> Listen(const HostPort& address,
                                 const std::vector<grpc::Service*>& services,
                                 const ListenOptions& options) {
-  ASSIGN_OR_RETURN(Listener listener, Listen(address.ToString(), services, options));
-  listener.address.host = address.host;
-  return listener;
-}
-
-absl::StatusOr<Listener> Listen(const std::string& target,
-                                const std::vector<grpc::Service*>& services,
-                                const ListenOptions& options) {
-  Listener listener;
+  const std::string target = address.ToString();
+  Listener listener{.address = address};
   grpc::ServerBuilder builder;
   for (const auto& [name, value] : kTransportSettings) builder.AddChannelArgument(name, value);
   // By default gRPC cancels a burst's calls from the thousandth on. Front has the limit, and says

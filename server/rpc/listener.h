@@ -32,10 +32,6 @@ absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> WatchTls(const AccessOp
 absl::StatusOr<Listener> Listen(const HostPort& address,
                                 const std::vector<grpc::Service*>& services,
                                 const ListenOptions& options);
-// `target` is in gRPC's form, such as unix-abstract:NAME.
-absl::StatusOr<Listener> Listen(const std::string& target,
-                                const std::vector<grpc::Service*>& services,
-                                const ListenOptions& options);
 
 }  // namespace ringfold
 

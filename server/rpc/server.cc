@@ -15,6 +15,7 @@
 #include "server/rpc/group_secret.h"
 #include "server/rpc/group_service.h"
 #include "server/rpc/hand_over.h"
+#include "server/rpc/local_calls.h"
 #include "server/telemetry/http_server.h"
 #include "server/telemetry/log.h"
 
@@ -22,7 +23,7 @@ namespace ringfold {
 namespace {
 
 constexpr int kCallsBeyondQueue = 1024;
-constexpr int kMessageOverhead = 1 << 20;
+constexpr int kLongestMessage = kMaxMessageBytes + kMiB;
 constexpr double kRetrySeconds = 0.25;
 constexpr double kLingerSeconds =
     1;  // After a hand-over, to tell clients where their contexts are.
@@ -49,14 +50,15 @@ class RunningServer final : public Server {
   ~RunningServer() override {
     if (coordinator_) coordinator_->group().Stop();
 
-    if (clients_.server)
-      clients_.server->Shutdown(absl::ToChronoTime(absl::Now() + absl::Seconds(grace_seconds_)));
+    const absl::Time deadline = absl::Now() + absl::Seconds(grace_seconds_);
+    if (clients_.server) clients_.server->Shutdown(absl::ToChronoTime(deadline));
+    if (local_clients_) local_clients_->Stop(deadline);
     {
       const absl::MutexLock lock(supervising_);
       supervisor_.reset();
     }
     replicas_.Stop();
-    local_workers_.Stop();
+    local_workers_.reset();
     remote_workers_.Stop();
   }
 
@@ -106,7 +108,7 @@ class RunningServer final : public Server {
         *regions_);
 
     const std::string secret = RandomHex(32);
-    ASSIGN_OR_RETURN(local_workers_, ListenForWorkers(local_target_, GroupSecret::Local(secret)));
+    ASSIGN_OR_RETURN(local_workers_, ListenForOwnWorkers(coordinator_->group(), secret));
     // These two apply to the listeners made from here on.
     grpc::EnableDefaultHealthCheckService(true);
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
@@ -122,23 +124,28 @@ class RunningServer final : public Server {
     Contexts& contexts = coordinator_->contexts();
     // So that a client that is waiting is not told that its own is gone.
     contexts.Freeze(restores);
-    ASSIGN_OR_RETURN(clients_,
-                     Listen(address, offered, {gate_->tls(), kMaxMessageBytes + kMessageOverhead}));
+    ASSIGN_OR_RETURN(clients_, Listen(address, offered, {gate_->tls(), kLongestMessage}));
+    if (!gate_->tls()) {  // A socket could show no certificate.
+      ASSIGN_OR_RETURN(local_clients_, ListenForLocalCalls(*front_, kLongestMessage));
+      front_->local_socket = local_clients_->name();
+      front_->local_port = clients_.address.port;
+    }
     const std::string& host = options.advertised_host;
     contexts.set_whereabouts(
         {host.empty() ? "" : HostPort{host, clients_.address.port}.ToString(), successor});
     if (hand_over_address_) {
       const bool is_own = host.empty() && !hand_over_address_->IsWildcard();
       ASSIGN_OR_RETURN(replicas_,
-                       GroupSecret::Remote(options.join_secret)
-                           .Listen(hand_over_address_->ToString(),
+                       GroupSecret(options.join_secret)
+                           .Listen(*hand_over_address_,
                                    *NewHandOverService(is_own ? hand_over_address_->host : host)));
     }
     SetServing(false);
     if (!options.metrics_listen.empty()) RETURN_IF_ERROR(ServeMetrics(options.metrics_listen));
     if (has_remote) {
-      ASSIGN_OR_RETURN(remote_workers_, ListenForWorkers(join_address.ToString(),
-                                                         GroupSecret::Remote(options.join_secret)));
+      services_.push_back(MakeGroupService(coordinator_->group()));
+      ASSIGN_OR_RETURN(remote_workers_,
+                       GroupSecret(options.join_secret).Listen(join_address, *services_.back()));
       Log(LogLevel::kInfo, "waiting for workers",
           {{"join", HostPort{join_address.host, remote_workers_.address.port}.ToString()},
            {"grpc", this->address()},
@@ -242,7 +249,7 @@ class RunningServer final : public Server {
       }
       // A new one each time, since the name may lead to several replicas.
       successor_channel_ = [has_secret, secret = options.join_secret, to = options.hand_over_to] {
-        return has_secret ? GroupSecret::Remote(secret).OpenChannel(to) : OpenChannel(to);
+        return has_secret ? GroupSecret(secret).OpenChannel(to) : OpenChannel(to);
       };
     }
     if (options.hand_over_listen.empty()) return absl::OkStatus();
@@ -253,11 +260,6 @@ class RunningServer final : public Server {
   grpc::Service* NewHandOverService(const std::string& host) {
     const auto address = [this, host] { return HostPort{host, clients_.address.port}.ToString(); };
     return services_.emplace_back(MakeHandOverService(*coordinator_, address)).get();
-  }
-
-  absl::StatusOr<Listener> ListenForWorkers(const std::string& target, const GroupSecret& secret) {
-    services_.push_back(MakeGroupService(coordinator_->group(), secret));
-    return secret.Listen(target, *services_.back());
   }
 
   absl::Status ServeMetrics(const std::string& text) {
@@ -275,7 +277,7 @@ class RunningServer final : public Server {
     Supervisor::Options supervision{.count = options.workers,
                                     .arguments = options.worker_arguments,
                                     .environment = {absl::StrCat(kSecretVariable, "=", secret)}};
-    supervision.arguments.push_back("--join=" + local_target_);
+    supervision.arguments.push_back("--join=" + local_workers_->name());
     supervision.arguments.emplace_back("--local");
     if (loopback_only) supervision.arguments.emplace_back("--loopback-only");
     supervision.on_exit = [this](const absl::Status& status) {
@@ -304,8 +306,6 @@ class RunningServer final : public Server {
     if (supervisor_) supervisor_->Replace(worker.pid());
   }
 
-  const std::string local_target_ = "unix-abstract:ringfold-workers-" + RandomHex(16);
-
   absl::Mutex mutex_;
   std::optional<absl::Status> outcome_ ABSL_GUARDED_BY(mutex_);  // Of the start.
   double grace_seconds_ = 0.5;  // For calls that have ended to tell their clients.
@@ -322,7 +322,8 @@ class RunningServer final : public Server {
   std::unique_ptr<Coordinator> coordinator_;
   std::unique_ptr<Front> front_;
   std::vector<std::shared_ptr<grpc::Service>> services_;
-  Listener local_workers_, remote_workers_, clients_, replicas_;
+  std::unique_ptr<LocalListener> local_workers_, local_clients_;
+  Listener remote_workers_, clients_, replicas_;
   HostPort metrics_address_;
   std::unique_ptr<HttpServer> http_;
 };

@@ -2,9 +2,7 @@
 #define RINGFOLD_SERVER_RPC_STREAM_CALL_H_
 
 #include <algorithm>
-#include <chrono>
 #include <deque>
-#include <memory>
 #include <optional>
 #include <type_traits>
 #include <utility>
@@ -12,30 +10,11 @@
 #include "absl/cleanup/cleanup.h"
 #include "engine/base/status.h"
 #include "engine/base/util.h"
-#include "grpcpp/server_context.h"
 #include "proto/chunk_order.h"
-#include "server/rpc/bidi_stream.h"
+#include "server/rpc/message_stream.h"
 #include "server/transfer/call.h"
 
 namespace ringfold {
-
-// Says why a call was cut off. gRPC tells only that it was.
-inline absl::Status CheckContext(const grpc::ServerContextBase& context) {
-  // The client's timer fires a little before ours, which started later.
-  const auto soon = std::chrono::system_clock::now() + std::chrono::milliseconds(100);
-  if (!context.IsCancelled()) return absl::OkStatus();
-  return context.deadline() <= soon ? absl::DeadlineExceededError("the call's deadline passed")
-                                    : absl::CancelledError("the client cancelled the call");
-}
-
-// A request that names no span of its caller's has that of the metadata, if any.
-inline void AddTraceContext(const grpc::ServerContextBase& context, v1::Reporting& reporting) {
-  if (!reporting.traceparent().empty()) return;
-  for (const auto& [name, value] : context.client_metadata()) {
-    if (name == "traceparent") reporting.set_traceparent(value.data(), value.size());
-    if (name == "tracestate") reporting.set_tracestate(value.data(), value.size());
-  }
-}
 
 // The requests on a client's stream, as a Call. It bounds how long the client may stall.
 template <typename Request, typename Response>
@@ -44,17 +23,17 @@ class StreamCall final : public Call {
   using Header = std::remove_cvref_t<decltype(std::declval<Request>().header())>;
 
   // Whoever makes it must call End.
-  StreamCall(grpc::CallbackServerContext& context, double stall_seconds)
-      : context_(context), stall_seconds_(stall_seconds) {}
-
-  grpc::ServerBidiReactor<Request, Response>* reactor() const { return stream_.get(); }
+  StreamCall(MessageStream<Request, Response>& stream, double stall_seconds)
+      : stream_(stream), stall_seconds_(stall_seconds) {}
 
   // Between requests: waits for another message, without counting that as a stall. False if none
   // comes.
-  bool AwaitMore(absl::FunctionRef<bool()> keep_waiting) {
+  absl::StatusOr<bool> AwaitMore(absl::FunctionRef<bool()> keep_waiting) {
     waited_seconds_ = moved_bytes_ = 0;
     const auto check = [&] { return keep_waiting() ? Check() : absl::CancelledError(); };
-    return stream_->AwaitInput(check).value_or(false);
+    absl::StatusOr<bool> has_more = stream_.AwaitInput(check);
+    if (absl::IsCancelled(has_more.status())) return false;
+    return has_more;
   }
 
   // From the next message.
@@ -75,11 +54,11 @@ class StreamCall final : public Call {
   void End(const absl::Status& status) {
     // The status would wait for ever behind a message that the client does not take.
     if (!status.ok() && (reader_stalled_ || !AwaitWrites([this] { return Check(); }).ok()))
-      context_.TryCancel();
-    stream_->End(status);
+      stream_.Cancel();
+    stream_.End(status);
   }
 
-  absl::Status Check() const override { return CheckContext(context_); }
+  absl::Status Check() const override { return stream_.Check(); }
 
   absl::StatusOr<std::optional<v1::Chunk>> Read(KeepWaiting keep_waiting) override {
     while (chunks_.empty()) {
@@ -104,7 +83,7 @@ class StreamCall final : public Call {
   void Report(double fraction) override {
     Response response;
     response.mutable_progress()->set_fraction(fraction);
-    if (!stream_->is_writing()) stream_->Write(std::move(response));
+    if (!stream_.is_writing()) stream_.Write(std::move(response), Priority::kNormal);
   }
 
   absl::Status Write(v1::Chunk chunk, KeepWaiting keep_waiting) override {
@@ -195,29 +174,28 @@ class StreamCall final : public Call {
 
   absl::Status AwaitWrites(KeepWaiting keep_waiting) {
     absl::Status status =
-        AwaitClient("read", keep_waiting, [&](KeepWaiting k) { return stream_->AwaitWrites(k); });
+        AwaitClient("read", keep_waiting, [&](KeepWaiting k) { return stream_.AwaitWrites(k); });
     reader_stalled_ = absl::IsDeadlineExceeded(status);
     return status;
   }
 
   absl::StatusOr<std::optional<Request>> Next(KeepWaiting keep_waiting) {
-    const auto await = [&](KeepWaiting k) { return stream_->AwaitInput(k); };
+    const auto await = [&](KeepWaiting k) { return stream_.AwaitInput(k); };
     ASSIGN_OR_RETURN(const bool has_more, AwaitClient("sent", keep_waiting, await));
-    if (has_more) return stream_->Take();
+    if (has_more) return stream_.Take();
     RETURN_IF_ERROR(Check());
     return std::nullopt;
   }
 
   absl::Status Send(Response response, KeepWaiting keep_waiting) {
     RETURN_IF_ERROR(AwaitWrites(keep_waiting));
-    return stream_->Write(std::move(response)) ? absl::OkStatus()
-                                               : absl::CancelledError("the client went away");
+    return stream_.Write(std::move(response), Priority::kNormal)
+               ? absl::OkStatus()
+               : absl::CancelledError("the client went away");
   }
 
-  grpc::CallbackServerContext& context_;  // Valid until End.
+  MessageStream<Request, Response>& stream_;
   const double stall_seconds_;
-  const std::shared_ptr<BidiStream<Request, Response>> stream_ =
-      BidiStream<Request, Response>::Begin();
   std::deque<v1::Chunk> chunks_;            // That have come and are not yet read,
   bool is_done_ = false;                    // and whether a `done` came after them.
   std::optional<v1::ResultHeader> header_;  // Until it is sent.

@@ -41,7 +41,7 @@ absl::StatusOr<std::unique_ptr<Regions>> Regions::Open(const Options& options) {
   regions->stopping_ = Descriptor(eventfd(0, EFD_CLOEXEC));
   if (options.borrows) {
     regions->socket_name_ = absl::StrCat(kPrefix, RandomHex(16));
-    regions->socket_ = ListenLocally(regions->socket_name_);
+    regions->socket_ = ListenLocally(regions->socket_name_, SOCK_SEQPACKET);
   }
   if (!regions->stopping_ || (options.borrows && !regions->socket_))
     return absl::ErrnoToStatus(errno, "cannot listen for shared memory");

@@ -13,11 +13,11 @@
 #include "engine/base/util.h"
 #include "engine/transport/interfaces.h"
 #include "proto/chunk_order.h"
-#include "ringfold/internal/v1/worker.grpc.pb.h"
 #include "server/common/hardware_messages.h"
-#include "server/rpc/group_secret.h"
+#include "server/rpc/listener.h"
 #include "server/telemetry/log.h"
 #include "server/worker/host.h"
+#include "server/worker/join_call.h"
 #include "server/worker/shard_service.h"
 
 namespace ringfold {
@@ -35,22 +35,21 @@ constexpr absl::Duration kShortestPause = absl::Milliseconds(50), kLongestPause 
 // One Join call, from the hello to the end of the epoch.
 class Membership {
  public:
-  Membership(const WorkerOptions& options, const GroupSecret& secret)
-      : options_(options),
-        secret_(secret),
-        stub_(rpc::GroupService::NewStub(secret.OpenChannel(options.coordinator))) {
-    secret.Sign(context_);
-    stream_ = stub_->Join(&context_);
-  }
+  explicit Membership(const WorkerOptions& options) : options_(options) {}
 
   bool had_epoch() const { return epoch_ != 0; }
 
   // Returns the status with which the call ended.
   absl::Status Run(bool is_spare) {
+    if (options_.is_local) {
+      ASSIGN_OR_RETURN(call_, JoinCall::Local(options_.coordinator, options_.secret));
+    } else {
+      call_ = JoinCall::Remote(options_.coordinator, options_.secret);
+    }
     Greet(is_spare);
     std::thread heart(&Membership::Beat, this);
     absl::Status health;
-    for (rpc::JoinResponse order; stream_->Read(&order);) {
+    for (rpc::JoinResponse order; call_->Read(order);) {
       if (!health.ok()) continue;
       health = Follow(std::move(order));
       if (health.ok()) continue;
@@ -63,15 +62,14 @@ class Membership {
     Close();
     closed_.Notify();
     heart.join();
-    return FromGrpc(stream_->Finish());
+    return call_->Finish();
   }
 
  private:
   // If it fails, so does the next Read.
   bool Report(rpc::JoinRequest event) {
     event.set_epoch(epoch_);
-    const absl::MutexLock lock(writing_);
-    return stream_->Write(event);
+    return call_->Write(std::move(event));
   }
 
   void Greet(bool is_spare) {
@@ -115,7 +113,7 @@ class Membership {
       ASSIGN_OR_RETURN(*event.mutable_opened()->mutable_shard_address(), OfferShards(host));
     }
     Report(event);
-    Log(secret_.is_local() ? LogLevel::kDebug : LogLevel::kInfo, "joined the group",
+    Log(options_.is_local ? LogLevel::kDebug : LogLevel::kInfo, "joined the group",
         {{"epoch", order.epoch()}, {"rank", int64_t{assign.rank()}}});
     return absl::OkStatus();
   }
@@ -141,7 +139,7 @@ class Membership {
                                      {std::move(tls), kMaxMessageBytes + kMiB}));
     address = shards_.address;
     // A local worker is reached wherever its coordinator is.
-    if (address.IsWildcard()) address.host = secret_.is_local() ? "" : own_host;
+    if (address.IsWildcard()) address.host = options_.is_local ? "" : own_host;
     if (!options_.advertised_host.empty()) address.host = options_.advertised_host;
     return address.ToString();
   }
@@ -174,11 +172,7 @@ class Membership {
   }
 
   const WorkerOptions& options_;
-  const GroupSecret& secret_;
-  const std::unique_ptr<rpc::GroupService::Stub> stub_;
-  grpc::ClientContext context_;
-  absl::Mutex writing_;
-  std::unique_ptr<grpc::ClientReaderWriter<rpc::JoinRequest, rpc::JoinResponse>> stream_;
+  std::unique_ptr<JoinCall> call_;
   std::atomic<int64_t> epoch_ = 0;
   absl::Notification ended_, closed_;
 
@@ -191,13 +185,11 @@ class Membership {
 }  // namespace
 
 absl::Status RunWorker(const WorkerOptions& options) {
-  const GroupSecret secret =
-      options.is_local ? GroupSecret::Local(options.secret) : GroupSecret::Remote(options.secret);
   const LogLevel level = options.is_local ? LogLevel::kDebug : LogLevel::kInfo;
   absl::Status last;
   bool is_spare = false;
   for (absl::Duration pause; !options.should_leave(); absl::SleepFor(pause)) {
-    Membership membership(options, secret);
+    Membership membership(options);
     const absl::Status status = membership.Run(is_spare);
     if (IsUntrustedPeer(status) || absl::IsUnauthenticated(status)) {
       return absl::UnauthenticatedError(

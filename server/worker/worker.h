@@ -29,7 +29,7 @@ struct TestedDevice {
 };
 
 struct WorkerOptions {
-  std::string coordinator;  // The address of its listener for workers.
+  std::string coordinator;  // Its listener for workers: an address, or if local a socket's name.
   std::string secret;
   bool is_local = false;       // Whether that coordinator started this worker.
   bool loopback_only = false;  // Whether the device's transport reaches only this host.

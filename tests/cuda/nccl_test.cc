@@ -1,5 +1,6 @@
 // The real NCCL transport, on the doubles.
 
+#include <cstdlib>
 #include <future>
 #include <random>
 #include <vector>
@@ -84,6 +85,26 @@ TEST_F(CudaTest, AnErrorGivesTheReasonThatNcclKept) {
   fake::Behave({.failing_call = "ncclSend"});
   EXPECT_THAT(LocalGroup::Run(job, LocalGroup::SlicesOf(job, 1)).message(),
               HasSubstr("a fake error: its fake reason"));
+}
+
+// The real NCCL needs no GPU to make an id, which has the address that it listens on. It chooses
+// its interface once, so each case has a process.
+TEST(RealNcclDeathTest, ListensOnlyOnTheChosenInterfaceOrTheUsers) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  const absl::StatusOr<NcclApi> nccl = LoadNccl();
+  if (!nccl.ok()) GTEST_SKIP() << nccl.status();
+  const auto listen = [&](const char* users, const char* chosen) {
+    unsetenv("NCCL_SOCKET_IFNAME");
+    if (users != nullptr) setenv("NCCL_SOCKET_IFNAME", users, /*replace=*/1);
+    NcclInterface().Choose(chosen);
+    ncclUniqueId id = {};
+    if (nccl->ncclGetUniqueId(&id) != ncclSuccess) std::_Exit(2);
+    const std::string_view bytes(id.internal, sizeof(id.internal)), loopback("\x7f\0\0\1", 4);
+    std::_Exit(bytes.find(loopback) != std::string_view::npos ? 0 : 1);
+  };
+  EXPECT_EXIT(listen(nullptr, "lo"), testing::ExitedWithCode(0), "");
+  EXPECT_EXIT(listen(nullptr, "l"), testing::ExitedWithCode(2), "");
+  EXPECT_EXIT(listen("lo", "absent"), testing::ExitedWithCode(0), "");
 }
 
 TEST_F(CudaTest, AnAbsentPeerEndsInADeadlineOrAnAbort) {

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import ringfold
-from ringfold import _aio, _blocking, _offers, _paths, _rings, _schema
+from ringfold import _aio, _blocking, _links, _offers, _paths, _rings, _schema
 from tests.support import reference
 from tests.support.service import PROGRAM, serve
 
@@ -66,8 +66,14 @@ def engine():
 
 
 @pytest.fixture
-def streamed(monkeypatch):
-    """Makes even a small call a stream."""
+def by_grpc(monkeypatch):
+    """Makes a client call as if from another host, and not look for the server's socket."""
+    monkeypatch.setattr(_links.Links, "may_be_local", lambda *_: False)
+
+
+@pytest.fixture
+def streamed(monkeypatch, by_grpc):
+    """Makes even a small call a gRPC stream."""
     monkeypatch.setattr(_paths, "_MOST_UNARY_BYTES", -1)
 
 
@@ -91,7 +97,7 @@ def qkv():
 
 
 @pytest.fixture
-def fake():
+def fake(by_grpc):
     """Starts a server whose every method is `behave(requests, context)`, on serialized messages.
 
     With `named`, it is `behave(path, requests, context)`.

@@ -7,6 +7,7 @@ import dataclasses
 import os
 import signal
 import socket
+import subprocess
 import threading
 
 import grpc
@@ -123,6 +124,32 @@ def test_the_program_spreads_its_calls_and_leaves_a_dead_replica(fleet):
         flags = ["--tokens=64", "--strategies=auto", f"--server={name}"]
         with pytest.raises(RuntimeError, match="token"):  # It has found the server.
             run_json("bench", *flags)
+
+
+def test_the_program_finds_a_replica_that_is_added_and_no_call_fails(fleet, tmp_path):
+    names = tmp_path / "hosts"
+    with_names = "unshare", "-rm", "sh", "-c", 'mount --bind "$0" /etc/hosts && exec "$@"', names
+
+    def add():
+        server = fleet.add()
+        with names.open("a") as file:
+            print(fleet.hosts[-1], "fleet.test", file=file)
+        return server
+
+    def await_calls_on(some):
+        goals = [(server, served(server) + 30) for server in some]
+        wait_for(lambda: bench.process.poll() or all(served(x) >= goal for x, goal in goals))
+        assert bench.process.poll() is None, bench.log.read_text()
+
+    servers = [add() for _ in range(3)]
+    if subprocess.run([*with_names, "true"], capture_output=True).returncode != 0:
+        pytest.skip("cannot make a mount namespace")
+    shape = "--tokens=64", "--strategies=auto", "--repeats=1000000", f"--server={fleet.name}"
+    with start(*with_names, PROGRAM, "bench", *shape) as bench:
+        await_calls_on(servers)
+        servers.pop(1).process.kill()
+        await_calls_on(servers)
+        await_calls_on([*servers, add()])
 
 
 def test_a_replica_that_is_stopping_costs_no_retry(fleet):

@@ -13,6 +13,7 @@ from ringfold._links import Links
 from ringfold._offers import Offer
 from ringfold._replies import Status
 from ringfold._schema import Method
+from ringfold._socket_stream import SocketStream
 
 if TYPE_CHECKING:
     from ringfold._connection import Connection
@@ -21,6 +22,13 @@ R = TypeVar("R")
 
 _LONGEST_TIMEOUT = 1e8  # gRPC's clock overflows not far beyond, and the call then fails at once.
 _STATUS = Method("GetStatus")
+# After these a call goes by gRPC, which refuses it too unless the cause was the socket's.
+_REFUSALS = (
+    _errors.UnauthenticatedError,
+    _errors.PermissionDeniedError,
+    _errors.ResourceExhaustedError,
+    _errors.UnsupportedError,
+)
 
 
 def _limit(seconds: float) -> float | None:
@@ -72,14 +80,49 @@ class Attempt:
 
         It leads to the server, or to the address `worker`.
         """
-        if self.seconds_left() < _LONGEST_TIMEOUT:
-            self.connection.watchdog.watch(self.interrupt, self.deadline)
+        self._keep_deadline()
         if not fresh and (stream := self.links.take_idle(worker or self.address, method)):
             return self.interrupt.watch(stream), True
         if worker:
             stream = self.links.start_at_worker(worker, self.address, method)
             return self.interrupt.watch(stream), False
         return self._start(method, math.inf), False
+
+    async def local_socket(self) -> str:
+        """The name of the server's Unix socket for calls, or empty if it is not to be used."""
+        hints = self.connection.hints
+        if not self.links.may_be_local(self.address) or hints.avoids(self.address, "socket"):
+            return ""
+        try:
+            return (await self.recent_offer()).call_socket
+        except _REFUSALS:
+            hints.avoid(self.address, "socket")
+            return ""
+
+    async def borrow_local(self, method: Method) -> Stream | None:
+        """As `borrow`, but on that socket."""
+        self._keep_deadline()
+        if idle := self.links.take_idle(self.address, method, is_local=True):
+            return self.interrupt.watch(idle)
+        if not (name := await self.local_socket()):
+            return None
+        try:
+            stream = self.interrupt.watch(SocketStream(name))
+        except OSError:  # The address may lead to another server by now.
+            self.connection.hints.forget(self.address)
+            return None
+        stream.address, stream.method = self.address, method
+        authorization = dict(self.connection.metadata).get("authorization", "")
+        stream.send([f"{method.path}\n{authorization}".encode()])
+        try:
+            return None if await stream.receive() is None else stream
+        except _REFUSALS:
+            self.connection.hints.avoid(self.address, "socket")
+            return None
+
+    def _keep_deadline(self) -> None:
+        if self.seconds_left() < _LONGEST_TIMEOUT:
+            self.connection.watchdog.watch(self.interrupt, self.deadline)
 
     def give_back(self, stream: Stream) -> None:
         if self.interrupt.release(stream):

@@ -44,6 +44,8 @@ class _Stream(Stream):
 
 
 class Blocking(Driver):
+    may_block = True
+
     def open(self, target: str, credentials: Any, settings: Settings) -> grpc.Channel:
         if credentials is None:
             return grpc.insecure_channel(target, settings)

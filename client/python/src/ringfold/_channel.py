@@ -1,5 +1,7 @@
 """gRPC's channel, and the metadata of its calls."""
 
+import functools
+import ipaddress
 import os
 import re
 
@@ -33,6 +35,15 @@ _HASTY = {"grpc.min_reconnect_backoff_ms": 3000}
 
 def host(address: str) -> str:
     return address.rpartition(":")[0]
+
+
+@functools.lru_cache(256)
+def is_loopback(address: str) -> bool:
+    name = host(address).strip("[]")
+    try:
+        return ipaddress.ip_address(name).is_loopback
+    except ValueError:
+        return name == "localhost"
 
 
 def beside(server: str, address: str) -> str:

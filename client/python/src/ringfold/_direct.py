@@ -13,6 +13,7 @@ from ringfold._shards import Shards
 
 class Direct(Exchange):
     path = "direct"
+    may_be_local = False  # It must hear of the call's end while it talks to the workers.
 
     def __init__(
         self, request: Request, attempt: Attempt, may_dial: Callable[[set[str]], bool] | None = None

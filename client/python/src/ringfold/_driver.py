@@ -38,6 +38,7 @@ class Stream(abc.ABC):
 
     address: str
     method: Method
+    is_local = False
 
     def __init__(self, post: Callable[[Iterable[bytes] | None], object]) -> None:
         """`post` adds to the queue from which the call takes its messages. None ends that."""
@@ -93,6 +94,9 @@ class Ending:
 
 
 class Driver(abc.ABC):
+    may_block = False
+    """Whether a call may wait on its own thread."""
+
     @abc.abstractmethod
     def open(self, target: str, credentials: Any, settings: Settings) -> Any:
         """A channel. Without credentials, it is not encrypted."""

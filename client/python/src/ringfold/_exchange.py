@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from ringfold import _arrays, _chunks, _options, _schema
 from ringfold._attempt import Attempt
+from ringfold._driver import Stream
 from ringfold._errors import bad_reply
 from ringfold._request import LARGE, Protocol, Reply, Request
 
@@ -42,6 +43,7 @@ class Exchange:
     """Subclasses send the inputs. This class reads the replies, and assembles the chunks."""
 
     path: ClassVar[str]
+    may_be_local: ClassVar[bool] = True
 
     def __init__(self, request: Request, attempt: Attempt, protocol: Protocol) -> None:
         self._request, self._attempt, self._protocol = request, attempt, protocol
@@ -51,13 +53,19 @@ class Exchange:
         self._assembly = _NOTHING
         self._last: Any = None  # The message with the summary.
 
+    async def _open(self, fresh: bool) -> tuple[Stream, bool]:
+        """A stream, and whether the server may have ended it for being idle."""
+        attempt, method = self._attempt, self._protocol.method
+        if not self._protocol.is_kept:
+            return attempt.open(method), False
+        if self.may_be_local and not fresh and (stream := await attempt.borrow_local(method)):
+            return stream, True
+        return attempt.borrow(method, fresh)
+
     async def run(self, fresh: bool) -> Reply:
         """Call it once. Unless `fresh`, it may use an idle stream, and raise EndedIdle."""
         protocol, attempt = self._protocol, self._attempt
-        if protocol.is_kept:
-            self._stream, self._was_idle = attempt.borrow(protocol.method, fresh)
-        else:
-            self._stream, self._was_idle = attempt.open(protocol.method), False
+        self._stream, self._was_idle = await self._open(fresh)
         await self._begin(self._request.first_message(protocol))
         while not (protocol.is_kept and self._last is not None) and await self._receive():
             pass

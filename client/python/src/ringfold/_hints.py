@@ -33,5 +33,5 @@ class Hints:
     def forget(self, address: str) -> None:
         """For when the server at an address may be a new one."""
         self._offers.pop(address, None)
-        for path in "device", "shared", "direct":
+        for path in "device", "shared", "direct", "socket":
             self._avoided.pop((address, path), None)

@@ -1,6 +1,5 @@
 """Where a client's contexts are. They can move from one replica to another."""
 
-import ipaddress
 import re
 import threading
 import weakref
@@ -17,14 +16,6 @@ R = TypeVar("R")
 _MOST_PLACES = 8
 # The API fixes these words.
 _MOVED, _DISOWNED = re.compile(r"the contexts have moved to (\S+)"), "is of another replica"
-
-
-def _is_loopback(address: str) -> bool:
-    host = _channel.host(address).strip("[]")
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 class Home:
@@ -81,7 +72,7 @@ class Home:
             if self._survives_restart or not _errors.never_connected(at_own):
                 return at_own
             # Any other address may be a balancer's, which refuses while no replica is ready.
-            if "Connection refused" in str(at_own) and (self.replica or _is_loopback(own)):
+            if "Connection refused" in str(at_own) and (self.replica or _channel.is_loopback(own)):
                 return _errors.DataLossError(
                     f"the context is gone with its server: nothing listens at {own} any more"
                 )

@@ -31,7 +31,7 @@ class Links:
         self.driver, self._replicas, self._tls, self._is_closed = driver, replicas, tls, False
         self._channels: dict[str, Any] = {}
         self._unary: dict[tuple[str, Method], Any] = {}
-        self._idle: dict[tuple[str, Method], list[Stream]] = {}
+        self._idle: dict[tuple[str, Method, bool], list[Stream]] = {}
         self._workers: dict[str, _Worker] = {}
         self._lock = threading.RLock()
 
@@ -39,6 +39,10 @@ class Links:
         if self._tls is None or self._tls.server_name or address == self._replicas.only:
             return self._tls
         return replace(self._tls, server_name=self._replicas.name_of(address))
+
+    def may_be_local(self, address: str) -> bool:
+        """Whether to look for the server's Unix socket."""
+        return self.driver.may_block and self._tls is None and _channel.is_loopback(address)
 
     def _open(self, address: str, server: str = "") -> Any:
         """Hold the lock. A worker has the certificate of its `server`."""
@@ -87,9 +91,9 @@ class Links:
                 call = self._unary[address, method] = self._open(address).unary_unary(method.path)
             return call
 
-    def take_idle(self, address: str, method: Method) -> Stream | None:
+    def take_idle(self, address: str, method: Method, is_local: bool = False) -> Stream | None:
         with self._lock:
-            streams = self._idle.get((address, method), [])
+            streams = self._idle.get((address, method, is_local), [])
             while streams:
                 if (stream := streams.pop()).is_active():
                     return stream
@@ -97,8 +101,8 @@ class Links:
 
     def keep_idle(self, stream: Stream) -> None:
         with self._lock:
-            streams = self._idle.setdefault((stream.address, stream.method), [])
-            if len(streams) < _MOST_IDLE_STREAMS:
+            streams = self._idle.setdefault((stream.address, stream.method, stream.is_local), [])
+            if len(streams) < _MOST_IDLE_STREAMS and not self._is_closed:
                 streams.append(stream)
                 return
         stream.cancel()
@@ -106,6 +110,9 @@ class Links:
     def close(self) -> None:
         with self._lock:
             channels, self._channels, self._is_closed = self._channels, {}, True
+            idle = [stream for streams in self._idle.values() for stream in streams]
             self._unary, self._idle, self._workers = {}, {}, {}
+        for stream in idle:
+            stream.cancel()
         for channel in channels.values():
             self.driver.close(channel)

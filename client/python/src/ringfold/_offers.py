@@ -49,7 +49,16 @@ class Offer:
     @property
     def socket(self) -> str:
         """The name of the lending socket, or empty if it must not be used."""
-        name = self.status.lending.socket if self.status.lending else ""
+        return self._checked(self.status.lending.socket) if self.status.lending else ""
+
+    @property
+    def call_socket(self) -> str:
+        """The same for calls. It must not take them round a proxy."""
+        local = self.status.local_calls
+        is_direct = local is not None and self.address.endswith(f":{local.port}")
+        return self._checked(local.socket) if local and is_direct else ""
+
+    def _checked(self, name: str) -> str:
         return name if self.shares_network and re.fullmatch("ringfold-[0-9a-f]{32}", name) else ""
 
     @property

@@ -137,6 +137,14 @@ class Lending:
 
 
 @dataclass(frozen=True, kw_only=True)
+class LocalCalls:
+    """Where a client on the server's host can call it without gRPC."""
+
+    socket: str
+    port: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class CallStatus:
     """A call that runs or waits. `phase` is a field of `Phases`, and `bytes` counts its inputs."""
 
@@ -168,6 +176,7 @@ class Status:
     host_id: str
     device_memory: bool
     calls: tuple[CallStatus, ...] = ()
+    local_calls: LocalCalls | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

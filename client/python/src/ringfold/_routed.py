@@ -22,9 +22,6 @@ async def run_unary(request: Request, attempt: Attempt, method: _schema.Method) 
 class Routed(Exchange):
     path = "routed"
 
-    def __init__(self, request: Request, attempt: Attempt) -> None:
-        super().__init__(request, attempt, request.protocol)
-
     async def _begin(self, first: Any) -> None:
         protocol, arrays = self._protocol, self._request.arrays
         size = self._bytes(arrays)
