@@ -5,7 +5,10 @@ import contextlib
 import os
 import shutil
 import signal
+import struct
 import threading
+import uuid
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -122,18 +125,66 @@ def test_a_restart_serves_the_state_folder(tmp_path):
             assert_holds(fork, 6000, 2)
 
 
-def test_a_state_file_of_version_1(tmp_path):
-    """It has 5 tokens of 1, and a fork of the first 3 with 3 more tokens of 3."""
-    shutil.copy(ROOT / "tests/formats/state-1", tmp_path / "contexts")
-    with (
-        serve(2, "--backend=cpu", f"--state-dir={tmp_path}") as server,
-        ringfold.Client(server.address) as client,
-    ):
+def assert_serves_the_samples(server):
+    """Each has 5 tokens of 1, and a fork of the first 3 with 3 more tokens of 3."""
+    with ringfold.Client(server.address) as client:
         first, fork = sorted(map(client.open_context, client.contexts()), key=lambda x: x.length)
         for context, mean in (first, 1), (fork, 2):
             out, _ = context.attend(Q[..., :4])
             np.testing.assert_allclose(out, mean, rtol=1e-6)
         assert (first.length, fork.length) == (5, 6)
+
+
+def test_a_state_file_of_version_1(tmp_path):
+    shutil.copy(ROOT / "tests/formats/state-1", tmp_path / "contexts")
+    with serve(2, "--backend=cpu", f"--state-dir={tmp_path}") as server:
+        assert_serves_the_samples(server)
+
+
+def crc32c(data):
+    crc = 0xFFFFFFFF
+    for byte in data:
+        crc ^= byte
+        for _ in range(8):
+            crc = crc >> 1 ^ 0x82F63B78 * (crc & 1)
+    return crc ^ 0xFFFFFFFF
+
+
+@pytest.mark.parametrize("has_rebooted", [False, True])
+def test_a_journal_of_version_1(has_rebooted, tmp_path):
+    """A crash left it. Its first entry names the host's boot, here as zeros."""
+    shutil.copytree(ROOT / "tests/formats/journal-1", tmp_path, dirs_exist_ok=True)
+    if not has_rebooted:
+        (journal,) = (x for x in tmp_path.glob("journal-*") if x.stat().st_size)
+        whole, boot = journal.read_bytes(), Path("/proc/sys/kernel/random/boot_id").read_bytes()
+        (size,) = struct.unpack_from("<I", whole)
+        first = whole[8 : 8 + size].replace(str(uuid.UUID(int=0)).encode(), boot.strip())
+        journal.write_bytes(struct.pack("<II", size, crc32c(first)) + first + whole[8 + size :])
+    with serve(3, "--backend=cpu", f"--state-dir={tmp_path}") as server:
+        assert ("its host has restarted" in server.log.read_text()) == has_rebooted
+        if not has_rebooted:
+            assert_serves_the_samples(server)
+
+
+def test_a_restore_begins_again_after_a_worker_dies(tmp_path):
+    """The first attempt reads a pipe, and so waits halfway."""
+    sample, file = (ROOT / "tests/formats/state-1").read_bytes(), tmp_path / "contexts"
+    os.mkfifo(file)
+    address = f"127.0.0.1:{free_ports(1)[0]}"
+    flags = f"--listen={address}", "--metrics-listen=127.0.0.1:0", f"--state-dir={tmp_path}"
+    with (
+        start(PROGRAM, "serve", "--workers=2", "--backend=cpu", *flags) as started,
+        ringfold.Client(address) as client,
+    ):
+        with file.open("wb", buffering=0) as pipe:
+            file.unlink()
+            file.write_bytes(sample)
+            pipe.write(sample[: len(sample) // 2])
+            os.kill(client.status().workers[1].pid, signal.SIGKILL)
+            wait_for(lambda: "group lost" in started.log.read_text())
+            with contextlib.suppress(BrokenPipeError):
+                pipe.write(sample[len(sample) // 2 :])
+        assert_serves_the_samples(started.await_ready())
 
 
 @pytest.mark.parametrize(
