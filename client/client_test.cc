@@ -162,11 +162,13 @@ TEST_F(ClientTest, GroupsOfHeadsGiveTheWholeRequestsResults) {
 
 TEST_F(ClientTest, ALargeCallGoesInGroupsToAServerThatOverlapsThem) {
   const std::vector<std::byte> zeros(128 << 20);
-  const auto tensor = [&](const char* name, int64_t tokens) {
-    return View({name, DType::kFloat32, {1, tokens, 4, 128}}, std::span(zeros).first(tokens << 11));
+  const auto tensor = [&](const char* name, std::vector<int64_t> shape) {
+    const TensorInfo info{name, DType::kFloat32, std::move(shape)};
+    return View(info, std::span(zeros).first(info.bytes()));
   };
-  const std::vector<TensorSource> inputs = {tensor("q", 1), tensor("k", 1 << 16),
-                                            tensor("v", 1 << 16)};
+  std::vector<TensorSource> inputs = {tensor("q", {1, 1, 8, 128}),
+                                      tensor("k", {1, 1 << 16, 4, 128}),
+                                      tensor("v", {1, 1 << 16, 4, 128})};
   v1::AttendOptions options;
   options.set_strategy(v1::STRATEGY_RING);
   const auto workspace = [&] {
@@ -174,9 +176,12 @@ TEST_F(ClientTest, ALargeCallGoesInGroupsToAServerThatOverlapsThem) {
   };
   const int64_t whole = workspace();
   TearDown();
-  Start("127.0.0.1:0", "h100");
+  Start("127.0.0.1:0", "h100-nvlink");
   EXPECT_LT(workspace(), whole / 3);
   options.set_softcap(-1);
+  EXPECT_TRUE(absl::IsInvalidArgument(Client(address_).Attend(inputs, options).status()));
+  options.clear_softcap();
+  inputs.push_back(tensor("attn_mask", {4, 1, 1 << 16}));
   EXPECT_TRUE(absl::IsInvalidArgument(Client(address_).Attend(inputs, options).status()));
 }
 

@@ -4,6 +4,7 @@
 #include <array>
 #include <functional>
 #include <numeric>
+#include <set>
 #include <thread>
 #include <utility>
 
@@ -175,6 +176,7 @@ int CountHeadGroups(const HeadsCall& whole) {
       whole.call.shared_results != nullptr || !whole.results.is_in_memory())
     return 1;
   int64_t groups = kMostGroups, bytes = 0;
+  std::set<int64_t> heads;
   for (const TensorSource& input : whole.inputs) {
     const TensorInfo& info = input.info;
     const int axis = HeadAxis(info, options.format());
@@ -182,10 +184,12 @@ int CountHeadGroups(const HeadsCall& whole) {
         input.bytes != info.bytes() || info.rank() < -axis)
       return 1;
     if (axis != 0) groups = std::gcd(groups, info.shape.end()[axis]);
+    if (axis != 0 && info.name != "k" && info.name != "v") heads.insert(info.shape.end()[axis]);
     bytes += input.bytes;
     if (info.name == "q") bytes += info.elements() * SizeOf(DType::kFloat32);  // For the results.
   }
-  return bytes >= kLeastBytes ? static_cast<int>(groups) : 1;
+  // A mask with too few heads must be refused, and a group's part of it might broadcast.
+  return bytes >= kLeastBytes && heads.size() == 1 ? static_cast<int>(groups) : 1;
 }
 
 absl::StatusOr<v1::Summary> RunByHeadGroups(

@@ -125,7 +125,8 @@ class RunningServer final : public Server {
     // So that a client that is waiting is not told that its own is gone.
     contexts.Freeze(restores);
     ASSIGN_OR_RETURN(clients_, Listen(address, offered, {gate_->tls(), kLongestMessage}));
-    if (!gate_->tls()) {  // A socket could show no certificate.
+    // A socket could show no certificate, and must not lead round a proxy on loopback.
+    if (!gate_->tls() && (address.IsLoopback() || address.IsWildcard())) {
       ASSIGN_OR_RETURN(local_clients_, ListenForLocalCalls(*front_, kLongestMessage));
       front_->local_socket = local_clients_->name();
       front_->local_port = clients_.address.port;

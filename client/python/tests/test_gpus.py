@@ -331,6 +331,8 @@ def test_a_failed_group_fails_the_call_with_its_own_error(client, monkeypatch):
     monkeypatch.setattr(_head_groups, "LEAST_BYTES", 0)
     with pytest.raises(ringfold.InvalidArgumentError, match="sinks"):
         client.attention(*tensors(), sinks=[0, 0, 0, math.nan])
+    with pytest.raises(ringfold.InvalidArgumentError, match="attn_mask"):
+        client.attention(*tensors(heads=(8, 4, 4)), attn_mask=torch.zeros(4, 1, 1))
     assert client.attention(*tensors(), dropout=0.5).summary.seed
 
 

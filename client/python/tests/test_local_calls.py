@@ -141,6 +141,45 @@ def test_a_client_finds_the_socket_of_a_restarted_server(sockets, qkv):
                 assert sockets[-1] == client.status().local_calls.socket
 
 
+def test_whoever_takes_the_name_of_a_past_server_hears_nothing(qkv):
+    address = f"127.0.0.1:{free_ports(1)[0]}"
+    flags = "--workers=1", *SMALL, f"--listen={address}", "--metrics-listen=127.0.0.1:0"
+    with ringfold.Client(address) as client, socket.socket(socket.AF_UNIX) as other:
+        with start(PROGRAM, "serve", *flags) as started:
+            started.await_ready()
+            client.attention(*qkv)
+            name = client.status().local_calls.socket
+        other.bind(f"\0{name}")
+        other.listen()
+        other.settimeout(60)
+        with start(PROGRAM, "serve", *flags) as started:
+            started.await_ready()
+            check(client.attention(*qkv, timeout=30), *qkv)
+        with other.accept()[0] as connection:
+            assert connection.recv(1) == b""
+
+
+def test_a_closed_client_opens_no_socket(client, qkv):
+    client.attention(*qkv)
+    client.close()
+    with pytest.raises(ringfold.CancelledError, match="closed"):
+        client.attention(*qkv)
+
+
+def test_a_reader_that_stalls_is_cancelled_and_not_retried():
+    q, k = np.zeros((60_000, 1, 128), np.float32), np.zeros((1, 1, 128), np.float32)
+    stalled = 'ringfold_requests_total{code="DEADLINE_EXCEEDED",method="attend"}'
+
+    def stall(phase, _):
+        if phase == "download":
+            wait_for(lambda: server.metrics()[stalled])
+
+    with serve(1, *SMALL, "--stall-timeout=1") as server, ringfold.Client(server.address) as client:
+        with pytest.raises(ringfold.CancelledError, match="not read"):
+            client.attention(q, k, k, path="routed", progress=stall)
+        assert server.metrics()[stalled] == 1
+
+
 def test_beyond_the_limit_of_connections_calls_go_by_grpc(qkv):
     flags = "--workers=1", *SMALL, "--listen=127.0.0.1:0", "--metrics-listen=127.0.0.1:0"
     with (

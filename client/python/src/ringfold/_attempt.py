@@ -113,8 +113,11 @@ class Attempt:
             return None
         stream.address, stream.method = self.address, method
         authorization = dict(self.connection.metadata).get("authorization", "")
-        stream.send([f"{method.path}\n{authorization}".encode()])
         try:
+            # Anyone can take the name of a server that has gone, and must not be told the token.
+            if (await self.offer()).call_socket != name:
+                return None
+            stream.send([f"{method.path}\n{authorization}".encode()])
             return None if await stream.receive() is None else stream
         except _REFUSALS:
             self.connection.hints.avoid(self.address, "socket")

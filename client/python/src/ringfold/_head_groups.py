@@ -48,12 +48,13 @@ async def count(request: Request, attempt: Attempt) -> int:
         return 1  # Dropout depends on a head's number.
     if _schema.enum_name("Strategy", options.strategy) not in _STRATEGIES:
         return 1
-    heads = []
+    heads = {}
     for name, array in arrays.items():
         if (axis := _head_axis(request, name, array)) is not None:
-            heads.append(array.shape[axis] if array.ndim >= -axis else 1)
-    groups = math.gcd(MOST_GROUPS, *heads)
-    if groups == 1:
+            heads[name] = array.shape[axis] if array.ndim >= -axis else 1
+    groups = math.gcd(MOST_GROUPS, *heads.values())
+    # A mask with too few heads must be refused, and a group's part of it might broadcast.
+    if groups == 1 or len({heads[name] for name in heads.keys() - {"k", "v"}}) > 1:
         return 1
     hardware = (await attempt.recent_offer()).status.hardware
     return groups if hardware is not None and hardware.overlaps else 1

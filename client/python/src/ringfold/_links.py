@@ -42,7 +42,8 @@ class Links:
 
     def may_be_local(self, address: str) -> bool:
         """Whether to look for the server's Unix socket."""
-        return self.driver.may_block and self._tls is None and _channel.is_loopback(address)
+        is_plain = self._tls is None and _channel.is_loopback(address)
+        return is_plain and self.driver.may_block and not self._is_closed
 
     def _open(self, address: str, server: str = "") -> Any:
         """Hold the lock. A worker has the certificate of its `server`."""

@@ -107,7 +107,7 @@ class SocketStream(Stream):
             if self._is_cancelled:
                 raise _errors.CancelledError("the call was cancelled")
             if not part:
-                raise _errors.UnavailableError("the server closed the connection")
+                raise self._hang_up()
             parts.append(part)
             size -= len(part)
         return b"".join(parts)
@@ -118,23 +118,29 @@ class SocketStream(Stream):
             self._write()
             self._poll.modify(self._socket, select.POLLIN | (select.POLLOUT if self._unsent else 0))
             if not (events := self._poll.poll(_SILENT_MILLISECONDS)):
-                self._check_that_the_server_runs()
+                if self._probe(self._poll) is None:
+                    raise _errors.UnavailableError("the server has stopped answering")
             elif events[0][1] != select.POLLOUT:
                 return
 
-    def _check_that_the_server_runs(self) -> None:
-        """One that does hangs up on a connection that has nothing to say."""
+    def _hang_up(self) -> _errors.RingfoldError:
+        if self._probe(select.poll()):
+            return _errors.CancelledError(
+                "the server cancelled the call: its replies were not read"
+            )
+        return _errors.UnavailableError("the server closed the connection")
+
+    def _probe(self, poll: "select.poll") -> bool | None:
+        """Whether the server answers a new connection. None if `poll` has no event for long."""
         try:
-            probe = _connect(self._name)
-        except OSError:  # It is stopping, and will end this stream too.
-            return
-        with probe:
-            probe.shutdown(socket.SHUT_WR)
-            self._poll.register(probe, select.POLLIN)
-            events = self._poll.poll(_SILENT_MILLISECONDS)
-            self._poll.unregister(probe)
-        if not events:
-            raise _errors.UnavailableError("the server has stopped answering")
+            with _connect(self._name) as probe:
+                probe.shutdown(socket.SHUT_WR)
+                poll.register(probe, select.POLLIN)
+                events = poll.poll(_SILENT_MILLISECONDS)
+                poll.unregister(probe)
+                return bool(probe.recv(1)) if events else None
+        except OSError:
+            return False
 
     def cancel(self) -> None:
         self._is_cancelled = True
