@@ -105,11 +105,11 @@ async def _on_a_live_stream(exchange: Callable[[bool], Work[Reply]]) -> Reply:
 
 async def _run_routed(request: Request, attempt: Attempt, size: int) -> Reply:
     protocol = request.protocol
-    if protocol.unary is not None:
+    if (unary := protocol.unary) is not None:
         if await attempt.local_socket():
             protocol = protocol.kept
         elif size <= _MOST_UNARY_BYTES and request.progress is None:
-            return await _routed.run_unary(request, attempt, protocol.unary)
+            return await _routed.run_unary(request, attempt, unary)
     return await _on_a_live_stream(lambda x: _routed.Routed(request, attempt, protocol).run(x))
 
 
