@@ -5,6 +5,7 @@ The calling thread writes and reads it, where gRPC passes each message through s
 
 import collections
 import contextlib
+import os
 import select
 import socket
 import struct
@@ -22,8 +23,20 @@ _SILENT_MILLISECONDS = 20_000  # As for gRPC's keepalive.
 _SEND_BUFFER_BYTES = 2**21  # The kernel gives what its limit allows.
 
 
+_all: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+def _close_all() -> None:
+    """A forked child's copies would keep the server from seeing that the parent has died."""
+    for made in list(_all):
+        made.close()
+
+
+os.register_at_fork(after_in_child=_close_all)
+
+
 def _connect(name: str) -> socket.socket:
-    made = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
+    _all.add(made := socket.socket(socket.AF_UNIX, socket.SOCK_STREAM))
     try:
         made.setblocking(False)
         made.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
