@@ -14,6 +14,7 @@ import numpy as np
 import ringfold
 from safetensors.numpy import save_file
 
+from bench.earlier import against_earlier
 from bench.measure import table
 from tests.support.hosts import NoPrivilegeError, make_hosts
 from tests.support.service import (
@@ -147,12 +148,6 @@ def two_supervisors(*flags: str) -> Iterator[Server]:
         yield started.await_ready()
 
 
-@contextlib.contextmanager
-def serve_with(program: str) -> Iterator[Server]:
-    with start(program, "serve", "--workers=2", *CPU, *ANY_PORTS) as started:
-        yield started.await_ready()
-
-
 def step_costs(servers: list[Server], tokens: int) -> tuple[float, float, float]:
     """A decode step's time on each of two servers in turns, and the median of the ratios."""
     x, q = np.ones((tokens, 8, 128), np.float32), np.ones((1, 32, 128), np.float32)
@@ -180,8 +175,6 @@ def cost_of_copies(folder: Path) -> Iterator[list[str]]:
         "on another host": lambda: (two_supervisors("--no-copies"), two_supervisors()),
         "in a state folder": lambda: (serve(2, *CPU), serve(2, *CPU, f"--state-dir={folder}/s")),
     }
-    if earlier := os.environ.get("RINGFOLD_EARLIER"):
-        ways["none, against an earlier build"] = lambda: (serve_with(earlier), serve(2, *CPU))
     for name, make in ways.items():
         with contextlib.ExitStack() as stack:
             servers = [stack.enter_context(server) for server in make()]
@@ -195,9 +188,8 @@ def recovery(folder: Path) -> None:
     """A fault during a long call on 2 workers; the median (and worst) of 3. Targets: a killed
     worker is reported in 3 s, and a frozen or cut-off one in 15 s; the group serves 10 s later; a
     call that is given up frees it in 1 s. With 1 GiB of contexts, a decoder pauses for under 2 s
-    after a kill, and 0.5 s in a hand-over. Copies on another host slow a step by at most 15%.
-    On one host a step is no slower than with a build whose pages did not outlive its workers:
-    RINGFOLD_EARLIER may name such a program."""
+    after a kill, and 0.5 s in a hand-over. Copies on another host slow a step by at most 15%,
+    and on one host it is no slower than when pages did not outlive their workers."""
 
     def row(name: str, measure: Callable[[], tuple[float, float]]) -> list[str]:
         try:
@@ -226,3 +218,5 @@ def recovery(folder: Path) -> None:
     )
     print()
     table(["copies", "keys", "a step without", "with", "ratio"], cost_of_copies(folder))
+    print()
+    against_earlier()
