@@ -10,6 +10,7 @@
 #include "server/accounts.h"
 #include "server/common/hardware_messages.h"
 #include "server/scheduler/calibration.h"
+#include "server/transfer/enclosures.h"
 
 namespace ringfold {
 namespace {
@@ -120,8 +121,9 @@ absl::Status Coordinator::Run(const std::string& caller, rpc::JobSpec& spec,
       {scheduler->shard_addresses, &regions_, takes_devices(), options_.stall_seconds},
       &scheduler->choices};
   if (!spec.has_step()) return RunJob(context, spec, call, record);
-  const auto run = [&](Growth& growth) {
+  const auto run = [&](Growth& growth, Escort escort) {
     context.growth = &growth;
+    context.escort.emplace(escort);
     return RunJob(context, spec, call, record);
   };
   return contexts_.Step(
@@ -147,6 +149,7 @@ v1::GetStatusResponse Coordinator::Status() const {
   regions_.Describe(status);
   status.set_host_id(host_id_);
   status.set_device_memory(takes_devices());
+  status.set_most_enclosed_bytes(Enclosures::kMostBytes);
   return status;
 }
 

@@ -167,7 +167,6 @@ absl::StatusOr<Problem> Request::Build(std::string_view descriptors) const {
 }
 
 absl::StatusOr<Request> ReadRequest(const rpc::JobSpec& spec, std::optional<int64_t> memory_limit) {
-  RETURN_IF_ERROR(CheckKnown(spec));
   const v1::AttendHeader& attention = spec.has_backward() ? spec.backward() : spec.attend();
   const auto& tensors =
       spec.has_merge() ? spec.merge().tensors()

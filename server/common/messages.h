@@ -4,6 +4,7 @@
 #define RINGFOLD_SERVER_COMMON_MESSAGES_H_
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "engine/problem/request.h"
 #include "engine/schedule/span.h"
@@ -24,6 +25,10 @@ struct Riders {
   std::span<rpc::RunSlice> orders;
   std::span<absl::Cord> outputs;
 };
+
+// May add to the orders of a step that rides. `inputs` are the problem's, whole.
+using Escort =
+    absl::FunctionRef<void(std::span<const absl::Cord> inputs, std::span<rpc::RunSlice> orders)>;
 
 // A client's header, checked.
 struct Request {

@@ -149,7 +149,7 @@ absl::StatusOr<v1::ListContextsResponse> Contexts::List(const std::string& calle
 absl::Status Contexts::Step(const std::string& caller, const std::shared_ptr<Scheduler>& scheduler,
                             rpc::StepSpec& spec, std::span<const std::string> retry_keys,
                             KeepWaiting keep_waiting,
-                            absl::FunctionRef<absl::Status(Growth&)> run) {
+                            absl::FunctionRef<absl::Status(Growth&, Escort)> run) {
   v1::StepHeader& header = *spec.mutable_header();
   RETURN_IF_ERROR(CheckHeader(header, retry_keys));
   std::vector<std::string> ids;
@@ -202,8 +202,9 @@ absl::Status Contexts::Step(const std::string& caller, const std::shared_ptr<Sch
     }
   }
 
-  RETURN_IF_ERROR(run(growth));
-  RETURN_IF_ERROR(Mirror(tables, spec, *scheduler->epoch));
+  Mirror mirror(tables, spec);
+  RETURN_IF_ERROR(run(growth, [&](auto inputs, auto orders) { mirror.Ride(inputs, orders); }));
+  RETURN_IF_ERROR(std::move(mirror).Finish(*scheduler->epoch));
   std::vector<Delta> deltas;
   absl::ReleasableMutexLock lock(mutex_);
   RETURN_IF_ERROR(AwaitThaw(keep_waiting));

@@ -59,7 +59,7 @@ class Contexts {
   // `retry_keys` has one for each of its producers, and any of them then names the step.
   absl::Status Step(const std::string& caller, const std::shared_ptr<Scheduler>& scheduler,
                     rpc::StepSpec& spec, std::span<const std::string> retry_keys,
-                    KeepWaiting keep_waiting, absl::FunctionRef<absl::Status(Growth&)> run);
+                    KeepWaiting keep_waiting, absl::FunctionRef<absl::Status(Growth&, Escort)> run);
 
   // For contexts that come from a file or from another replica.
   Slabs& slabs() { return slabs_; }

@@ -268,7 +268,7 @@ class Job {
           if (request_.reporting.progress()) call_.Report(fraction);
           return call_.Check();
         },
-        summary_, record_.turns, transfers_->riders());
+        summary_, record_.turns, transfers_->riders(context_.escort));
   }
 
   absl::Status Download() { return transfers_->Download(); }
@@ -300,6 +300,7 @@ class Job {
 
 absl::Status RunJob(const JobContext& context, const rpc::JobSpec& spec, Call& call,
                     JobRecord& record) {
+  RETURN_IF_ERROR(CheckKnown(spec));
   ASSIGN_OR_RETURN(const Request request, ReadRequest(spec, context.hardware.memory_bytes));
   Job job(context, spec, request, call, record);
   absl::Status status = job.Run();

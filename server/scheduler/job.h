@@ -26,6 +26,7 @@ struct JobContext {
   ChoiceMemo* choices = nullptr;  // For this epoch and hardware, if any.
   std::optional<int> ranks;       // How many consecutive ranks to use, if not all.
   Growth* growth = nullptr;       // Of a step.
+  std::optional<Escort> escort;
 };
 
 struct JobRecord {

@@ -8,6 +8,7 @@
 #include "engine/base/status.h"
 #include "engine/base/util.h"
 #include "google/protobuf/util/message_differencer.h"
+#include "server/transfer/enclosures.h"
 
 namespace ringfold {
 namespace {
@@ -21,7 +22,7 @@ absl::Status Of(size_t producer, const absl::Status& status) {
           absl::StrCat("producer ", producer, ": ", status.message())};
 }
 
-class JointCall final : public Call {
+class JointCall : public Call {
  public:
   explicit JointCall(std::vector<Call*> calls) : calls_(std::move(calls)) {}
 
@@ -68,24 +69,81 @@ class JointCall final : public Call {
     for (Call* call : calls_) call->Enter(phase, bytes);
   }
 
- private:
+ protected:
   absl::Status OnAll(absl::FunctionRef<absl::Status(Call&)> act) const {
     for (size_t producer = 0; producer < calls_.size(); ++producer)
       RETURN_IF_ERROR(Of(producer, act(*calls_[producer])));
     return absl::OkStatus();
   }
 
+ private:
   const std::vector<Call*> calls_;
   bool is_placed_ = false;
 };
 
+// For producers whose tokens came with their headers. To the job it is a routed call.
+class EnclosedCall final : public JointCall {
+ public:
+  EnclosedCall(std::vector<Call*> calls, Enclosures enclosures)
+      : JointCall(std::move(calls)), enclosures_(std::move(enclosures)) {}
+
+  absl::StatusOr<std::optional<v1::Chunk>> Read(KeepWaiting keep_waiting) override {
+    if (read_bytes_ >= enclosures_.chunked_bytes()) return enclosures_.TakeInput();
+    ASSIGN_OR_RETURN(std::optional<v1::Chunk> chunk, JointCall::Read(keep_waiting));
+    if (!chunk) return Invalid("the chunks of producer 0 ended early");
+    read_bytes_ += std::ssize(chunk->data());
+    return chunk;
+  }
+
+  absl::Status Expect(const v1::ResultHeader& header) override {
+    RETURN_IF_ERROR(enclosures_.Expect(header));
+    size_t producer = 0;
+    return OnAll([&](Call& call) { return call.Expect(enclosures_.HeaderFor(producer++)); });
+  }
+
+  absl::Status Write(v1::Chunk chunk, KeepWaiting keep_waiting) override {
+    size_t producer = 0;
+    return OnAll([&](Call& call) {
+      v1::Chunk part = enclosures_.PartFor(producer++, chunk);
+      return part.data().empty() ? absl::OkStatus() : call.Write(std::move(part), keep_waiting);
+    });
+  }
+
+ private:
+  Enclosures enclosures_;
+  int64_t read_bytes_ = 0;
+};
+
+// For a request that is direct.
+template <typename Visit>
+auto WithHeader(rpc::JobSpec& spec, const Visit& visit) {
+  if (spec.has_step()) return visit(*spec.mutable_step()->mutable_header());
+  return visit(spec.has_backward() ? *spec.mutable_backward() : *spec.mutable_attend());
+}
+
+v1::Direct& DirectOf(rpc::JobSpec& spec) {
+  return *WithHeader(spec,
+                     [](auto& header) { return header.mutable_transfer()->mutable_direct(); });
+}
+
+// If the enclosures can be used, `spec` becomes that of a routed request.
+std::unique_ptr<Call> Unite(const std::vector<Call*>& calls, std::span<const v1::Enclosure> all,
+                            rpc::JobSpec& spec) {
+  return WithHeader(spec, [&](auto& header) -> std::unique_ptr<Call> {
+    const v1::Transfer& transfer = header.transfer();
+    std::optional<Enclosures> opened =
+        Enclosures::Open(header.tensors(), header.options().format(), all);
+    if (!opened || transfer.has_shared_results() || transfer.has_slots() || transfer.has_device())
+      return std::make_unique<JointCall>(calls);
+    header.mutable_transfer()->clear_direct();
+    for (v1::TensorInfo& tensor : *header.mutable_tensors()) tensor.clear_direct();
+    return std::make_unique<EnclosedCall>(calls, *std::move(opened));
+  });
+}
+
 // A header without what may differ between producers.
 rpc::JobSpec InCommon(rpc::JobSpec spec) {
-  v1::Transfer& transfer =
-      spec.has_step() ? *spec.mutable_step()->mutable_header()->mutable_transfer()
-                      : *(spec.has_backward() ? spec.mutable_backward() : spec.mutable_attend())
-                             ->mutable_transfer();
-  transfer.mutable_direct()->clear_producer();
+  DirectOf(spec).clear_producer();
   if (spec.has_step()) spec.mutable_step()->mutable_header()->clear_retry_key();
   return spec;
 }
@@ -95,6 +153,7 @@ rpc::JobSpec InCommon(rpc::JobSpec spec) {
 struct Producers::Gathering {
   rpc::JobSpec spec;
   std::vector<Call*> calls;  // Null for those yet to come.
+  std::vector<v1::Enclosure> enclosures;
   double deadline = 0;
   std::vector<std::string> retry_keys;
   std::optional<absl::Status> outcome;
@@ -102,11 +161,13 @@ struct Producers::Gathering {
 
   bool is_complete() const { return std::ranges::count(calls, nullptr) == 0; }
 
-  absl::Status Add(const rpc::JobSpec& its_spec, int producer, Call& call) {
+  absl::Status Add(const rpc::JobSpec& its_spec, int producer, Call& call,
+                   v1::Enclosure enclosure) {
     if (!google::protobuf::util::MessageDifferencer::Equals(spec, its_spec))
       return Invalid("the header of producer ", producer, " differs from that of the others");
     if (calls[producer] != nullptr) return Invalid("producer ", producer, " came twice");
     calls[producer] = &call;
+    enclosures[producer] = std::move(enclosure);
     return absl::OkStatus();
   }
 
@@ -120,7 +181,7 @@ struct Producers::Gathering {
   }
 };
 
-absl::Status Producers::Join(const std::string& caller, const rpc::JobSpec& spec, Call& call,
+absl::Status Producers::Join(const std::string& caller, rpc::JobSpec& spec, Call& call,
                              JobRecord& record, Run run) ABSL_NO_THREAD_SAFETY_ANALYSIS {
   const v1::Direct& direct = TransferOf(spec).direct();
   const int count = direct.producers() == 0 ? 1 : direct.producers(), producer = direct.producer();
@@ -131,6 +192,12 @@ absl::Status Producers::Join(const std::string& caller, const rpc::JobSpec& spec
                    ", counted from 0, and with several a name");
   }
   const std::string& retry_key = spec.step().header().retry_key();
+  v1::Enclosure enclosure;
+  if (direct.has_enclosure()) {
+    RETURN_IF_ERROR(CheckKnown(direct));
+    enclosure.Swap(DirectOf(spec).mutable_enclosure());
+    DirectOf(spec).clear_enclosure();
+  }
   if (count == 1) return run(call, {&retry_key, 1});
 
   const Key key{caller, direct.share()};
@@ -139,7 +206,8 @@ absl::Status Producers::Join(const std::string& caller, const rpc::JobSpec& spec
   std::shared_ptr<Gathering>& slot = waiting_[key];
   if (!slot)
     slot =
-        std::make_shared<Gathering>(common, std::vector<Call*>(count), Now() + patience_seconds_);
+        std::make_shared<Gathering>(common, std::vector<Call*>(count),
+                                    std::vector<v1::Enclosure>(count), Now() + patience_seconds_);
   const std::shared_ptr<Gathering> all = slot;
   const auto is_settled = [&] { return all->outcome || all->is_complete(); };
   const auto close = [&](absl::Status failure) {
@@ -148,7 +216,8 @@ absl::Status Producers::Join(const std::string& caller, const rpc::JobSpec& spec
   };
 
   all->retry_keys.push_back(retry_key);
-  if (absl::Status added = all->Add(common, producer, call); !added.ok() || all->is_complete())
+  if (absl::Status added = all->Add(common, producer, call, std::move(enclosure));
+      !added.ok() || all->is_complete())
     close(std::move(added));
   const absl::Status waited = Await(mutex_, is_settled, [&] {
     return Now() < all->deadline ? Of(producer, call.Check()) : absl::DeadlineExceededError("");
@@ -157,8 +226,8 @@ absl::Status Producers::Join(const std::string& caller, const rpc::JobSpec& spec
 
   if (producer == 0 && !all->outcome) {
     mutex_.unlock();
-    JointCall joint(all->calls);
-    const absl::Status status = run(joint, all->retry_keys);
+    const absl::Status status =
+        run(*Unite(all->calls, std::exchange(all->enclosures, {}), spec), all->retry_keys);
     mutex_.lock();
     all->outcome = status;
     all->summary = record.summary;

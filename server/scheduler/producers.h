@@ -23,9 +23,10 @@ class Producers {
   using Run = absl::FunctionRef<absl::Status(Call&, std::span<const std::string> retry_keys)>;
 
   // Once all have come, producer 0's thread calls `run`. Every producer gets its status and its
-  // summary. A request with one producer simply runs.
-  absl::Status Join(const std::string& caller, const rpc::JobSpec& spec, Call& call,
-                    JobRecord& record, Run run);
+  // summary. A request with one producer simply runs. `spec` loses its enclosure, and if the
+  // enclosures are used it is no longer direct.
+  absl::Status Join(const std::string& caller, rpc::JobSpec& spec, Call& call, JobRecord& record,
+                    Run run);
 
  private:
   struct Gathering;

@@ -26,6 +26,7 @@ Router::Router(Epoch& epoch, const Problem& problem, std::span<const Schedule> s
       rides_(rides),
       inputs_(FindHolders(problem.inputs, schedules, &Schedule::inputs)),
       outputs_(FindHolders(problem.outputs, schedules, &Schedule::outputs)),
+      whole_inputs_(problem.inputs.size()),
       links_(schedules.size()),
       riders_(schedules.size()),
       received_(schedules.size()) {
@@ -89,6 +90,7 @@ absl::Status Router::Hear(int rank, size_t owed, rpc::Answer* sum) {
 
 absl::Status Router::Route(int input, int64_t offset, const absl::Cord& bytes) {
   const int64_t end = offset + std::ssize(bytes);
+  if (rides_ && problem_.kind == Problem::Kind::kStep) whole_inputs_[input].Append(bytes);
   // A client's chunk may be much larger than ours.
   for (int64_t limit = offset; limit < end;) {
     limit = std::min(end, limit + 2 * kChunkBytes);
@@ -155,6 +157,11 @@ absl::Status Router::Seal(std::span<const int> outputs, bool only_those, KeepWai
     for (Link& link : links_) link.next.set_seal(true);
   }
   return absl::OkStatus();
+}
+
+Riders Router::riders(const std::optional<Escort>& escort) {
+  if (rides_ && escort) (*escort)(whole_inputs_, riders_);
+  return {riders_, received_};
 }
 
 // As many as make up a chunk.

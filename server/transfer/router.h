@@ -2,6 +2,7 @@
 #define RINGFOLD_SERVER_TRANSFER_ROUTER_H_
 
 #include <deque>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -39,7 +40,7 @@ class Router {
   // `outputs` are those to collect. With `only_those`, the job has no other use once it has run.
   absl::Status Seal(std::span<const int> outputs, bool only_those, KeepWaiting keep_waiting);
 
-  Riders riders() { return {riders_, received_}; }
+  Riders riders(const std::optional<Escort>& escort);
   // Gives `write` those outputs, in order.
   absl::Status Collect(absl::FunctionRef<absl::Status(v1::Chunk)> write);
 
@@ -75,6 +76,7 @@ class Router {
   const int first_rank_;
   const bool rides_;
   Holders inputs_, outputs_;
+  std::vector<absl::Cord> whole_inputs_;  // Of a step that rides.
   std::vector<int> collected_;
   bool has_run_ = false;
   // By rank.

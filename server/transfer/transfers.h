@@ -2,6 +2,7 @@
 #define RINGFOLD_SERVER_TRANSFER_TRANSFERS_H_
 
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -44,7 +45,7 @@ class Transfers {
   absl::Status Upload(Epoch& epoch, rpc::StartJob start, ChunkOrder& order, bool plans_slowly);
   absl::Status Download();
 
-  Riders riders() { return router_->riders(); }
+  Riders riders(const std::optional<Escort>& escort) { return router_->riders(escort); }
   v1::Path path() const;
   int64_t routed_bytes() const { return routed_bytes_; }
 

@@ -191,6 +191,11 @@ absl::Status Session::Run(const rpc::RunSlice& order) {
     rpc::Answer unwanted;
     RETURN_IF_ERROR(Open(order.before().start(), /*rides=*/true, *entry));
     RETURN_IF_ERROR(entry->job->Obey(order.before(), unwanted));
+    for (const rpc::PageAccess& copy : order.copies()) {
+      const absl::Status written = vault_.Obey(copy).status();
+      const absl::MutexLock failing(mutex_);
+      if (!written.ok()) entry->failure.Update(absl::ResourceExhaustedError(written.message()));
+    }
   }
   if (!entry->job) return absl::InternalError("a slice came for an unknown job");
   if (order.first_round() == 0 && order.portion() == 0)

@@ -3,6 +3,7 @@
 
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
@@ -12,6 +13,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <array>
 #include <exception>
 #include <utility>
 
@@ -264,7 +266,21 @@ PreparedStep MakeStep(Rank& rank, int device, nb::handle settings, const Arrays&
     const auto found = arrays.find(std::string(name));
     if (found != arrays.end()) tensors.*member = ViewOf(found->second, /*is_dense=*/false);
   }
-  return Raise(rank.PrepareStep(device, options, tensors));
+  return Raise(rank.PrepareStep(device, std::move(options), std::move(tensors)));
+}
+
+void MoveStep(PreparedStep& step, const std::array<uintptr_t, 5>& addresses, const Array& numbers,
+              int64_t columns) {
+  CacheBindings& tensors = step.tensors;
+  const uintptr_t* address = addresses.data();
+  for (TensorView* view : {&tensors.q, &tensors.k, &tensors.v, &tensors.out, &tensors.lse})
+    view->data = reinterpret_cast<void*>(*address++);  // NOLINT(performance-no-int-to-ptr)
+  auto* next = static_cast<int64_t*>(const_cast<void*>(numbers.data()));
+  for (TensorView* view : {&tensors.lengths, &tensors.cu_seqlens_q, &tensors.cu_seqlens_new}) {
+    if (view->is_given()) view->data = std::exchange(next, next + view->shape[0]);
+  }
+  tensors.block_table = {next, DType::kInt64, {tensors.lengths.shape[0], columns}};
+  step.plan = Raise(step.engine->MakeCachePlan(step.options, tensors));
 }
 
 void RunStep(Rank& rank, const PreparedStep& step, const Array& workspace, uintptr_t stream,
@@ -278,6 +294,7 @@ void RunStep(Rank& rank, const PreparedStep& step, const Array& workspace, uintp
 
 void BindSteps(nb::module_& module) {
   nb::class_<PreparedStep>(module, "Step")
+      .def("move", MoveStep)
       .def_prop_ro("workspace_bytes",
                    [](const PreparedStep& s) { return s.plan.workspace_bytes(); });
   // As a server would check and complete a context's spec. It gives page_tokens and a token's

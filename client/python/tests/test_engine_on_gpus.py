@@ -110,6 +110,23 @@ def contexts_stay_on_the_gpu(engine, cuda, trace):
         context.attend(q)
 
 
+def repeated_steps_only_queue(engine, cuda, trace):
+    q, k, v = (x[0] for x in tensors())
+    spec = {"kv_heads": k.shape[1], "head_dim": k.shape[2], "dtype": k.dtype, "page_tokens": 2}
+    on_host, on_gpu = ([engine.context(**spec) for _ in range(2)] for _ in range(2))
+    for at in range(0, 12, 2):
+        new = [x[at : at + 2] for x in (q, k, v)]
+        given = [cuda.put(x) for x in new]
+        with cuda.busy_stream() as finish:
+            with tracing(trace) as events:
+                got = engine.step(on_gpu, *given)
+            assert not events or not at
+            finish()
+        assert {cuda.index_of(x) for x in got} == {0}
+        assert_close(got, engine.step(on_host, *new))
+    assert {key[-1] for key in engine._session.repeats} == {-1, 0}
+
+
 def a_callers_cache_is_used_in_place(engine, cuda, trace):
     q, k, v = tensors(tokens=1)
     caches = [torch.randn(6, 8, *x.shape[2:]).to(x.dtype) for x in (k, v)]
@@ -142,6 +159,7 @@ def main():
         a_call_only_queues_on_the_current_stream(engine, cuda, trace)
         a_captured_plan_stays(engine, cuda, trace)
         contexts_stay_on_the_gpu(engine, cuda, trace)
+        repeated_steps_only_queue(engine, cuda, trace)
         a_callers_cache_is_used_in_place(engine, cuda, trace)
 
 

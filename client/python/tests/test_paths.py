@@ -119,7 +119,8 @@ def test_shard_and_unshard(order, kind):
 
 @pytest.mark.parametrize("order", ["contiguous", "zigzag"])
 @pytest.mark.parametrize(("producers", "strategy"), [(1, "ring"), (2, "heads"), (4, "zigzag")])
-def test_producers_get_their_part_of_one_whole_call(client, qkv, order, producers, strategy):
+@pytest.mark.parametrize("path", ["auto", "direct"])
+def test_producers_get_their_part_of_one_whole_call(client, qkv, order, producers, strategy, path):
     q, k, v = qkv[0][:, :21], *qkv[1:]
     rng = np.random.default_rng(0)
     options = {"causal": True, "strategy": strategy, "sinks": np.ones(4), "dropout": 0.2}
@@ -131,13 +132,60 @@ def test_producers_get_their_part_of_one_whole_call(client, qkv, order, producer
     def produce(i):
         share = Share("test", i, producers, order=order, tokens=21, kv_tokens=37)
         own = [shard(x, i, producers, axis=1, order=order) for x in (q, k, v)]
-        out, lse = client.attention(*own, **options, share=share)
-        backward = client.backward(*own, out, lse, own[0], **options, share=share)
+        out, lse = forward = client.attention(*own, **options, share=share, path=path)
+        backward = client.backward(*own, out, lse, own[0], **options, share=share, path=path)
+        is_enclosed = path == "auto" and producers > 1
+        assert {forward.path, backward.path} == {"routed" if is_enclosed else "direct"}
         return out, lse, *backward, backward.dsinks
 
     *parts, dsinks = zip(*together(producers, produce), strict=True)
     wholes = [unshard(x, axis=2 if x[0].ndim == 3 else 1, order=order) for x in parts]
     assert_identical([*wholes, sum(dsinks)], [*result, *gradients, gradients.dsinks])
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_enclosed_tokens_in_any_layout_and_arrangement(client, seed):
+    rng = np.random.default_rng(seed)
+    producers, lengths = int(rng.integers(2, 5)), rng.integers(1, 40, 2)
+    options = {"layout": ["bshd", "bhsd"][seed % 2], "lse_layout": ["bhs", "bsh"][seed // 2 % 2]}
+    batch, dtype = (3,)[: seed // 4 % 2], ["float32", "bfloat16"][seed // 8 % 2]
+    lengths[1] = lengths[1] if batch else lengths[0]
+    # Results of several chunks, which end within tokens.
+    value_dim, heads = (575, 48) if seed >= 20 else (5, 2)
+    shapes = (lengths[0], heads, 8), (lengths[1], 1, 8), (lengths[1], 1, value_dim)
+    axis, lse_axis = -3 + seed % 2, -1 - seed // 2 % 2
+    qkv = [reference.normal(rng, (*batch, *x), dtype).swapaxes(-3, axis) for x in shapes]
+    want = client.attention(*qkv, **options)
+    owners = [rng.integers(producers, size=length) for length in lengths]
+
+    def produce(i):
+        rows, keys = (np.flatnonzero(x == i) for x in owners)
+        ranges, kv_ranges = ([(t, t + 1) for t in x.tolist()] for x in (rows, keys))
+        whole = {"tokens": lengths[0], "kv_tokens": lengths[1]}
+        share = Share("test", i, producers, **whole, ranges=ranges, kv_ranges=kv_ranges)
+        own = [x.take(held, axis) for x, held in zip(qkv, (rows, keys, keys), strict=True)]
+        got = client.attention(*own, **options, share=share)
+        assert (got.path, got.summary.path) == ("routed", "routed")
+        assert_identical(got, [want.out.take(rows, axis), want.lse.take(rows, lse_axis)])
+
+    together(producers, produce)
+
+
+@pytest.mark.parametrize("cause", ["one names the path", "too large"])
+def test_producers_go_direct_unless_all_enclose_their_tokens(client, cause):
+    x = reference.normal(
+        np.random.default_rng(0), (1, 8, 1 + 99 * (cause == "too large"), 512), "float32"
+    )
+    want = client.attention(x, x, x).out
+
+    def produce(i):
+        path = "direct" if i and cause != "too large" else "auto"
+        own = shard(x, i, 2, axis=1)
+        got = client.attention(own, own, own, share=Share("test", i, 2), path=path)
+        assert got.path == "direct"
+        assert_identical([got.out], [shard(want, i, 2, axis=1)])
+
+    together(2, produce)
 
 
 @pytest.mark.filterwarnings("error")  # Python 3.12 warns of what 3.14 cannot pickle.
@@ -162,7 +210,8 @@ def test_producers_with_ranges_of_their_own(client, qkv):
     together(3, produce)
 
 
-def test_producers_extend_one_context(client, qkv):
+@pytest.mark.parametrize("path", ["auto", "direct"])
+def test_producers_extend_one_context(client, qkv, path):
     spec = {"kv_heads": 2, "head_dim": 16, "dtype": "float32", "page_tokens": 4}
     with client.context(**spec) as alone, client.context(**spec) as shared:
 
@@ -175,7 +224,7 @@ def test_producers_extend_one_context(client, qkv):
         def produce(i):
             share = Share("test", i, 2, order="zigzag", tokens=37)
             take = partial(shard, producer=i, producers=2, axis=0, order="zigzag")
-            return extend(client.open_context(shared.info), take, share=share)
+            return extend(client.open_context(shared.info), take, share=share, path=path)
 
         got = unshard(together(2, produce), axis=0, order="zigzag")
         assert_identical([got], [extend(alone, lambda x: x)])

@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from test_context_faults import SPEC, Q, assert_holds, filled
 
@@ -104,6 +105,53 @@ def test_decoders_go_on_through_crashes_with_a_state_folder(fleet, tmp_path):
     assert {x.stat().st_mode & 0o777 for x in tmp_path.iterdir()} == {0o600}
     server.process.terminate()
     assert (server.process.wait(60), list(tmp_path.iterdir())) == (0, [])
+
+
+@pytest.mark.parametrize("keeper", ["peer", "folder"])
+def test_the_copies_of_small_steps_have_every_byte(fleet, tmp_path, keeper):
+    """The coordinator makes those itself, from the inputs, unless they are in 8 bits."""
+    rng, hosts = np.random.default_rng(0), [fleet.host(), fleet.host()] if keeper == "peer" else []
+    group = (0, 2) if hosts else (2, 2, f"--state-dir={tmp_path}/state")
+    server, contexts = fleet.serve(*group), []
+    for form in {}, {"latent": True}, {"storage": "float8_e4m3"}, {"keep_tokens": 6}:
+        spec = {"kv_heads": 3, "head_dim": 12, "value_dim": 5, "dtype": "float16", "page_tokens": 4}
+        own = [fleet.client.context(**spec, **form) for _ in range(2)]
+        for step in range(8):
+            if step == 4:
+                own.append(own[0].fork(own[0].length - 1))
+                own[1].truncate(own[1].length - 1)
+            counts = rng.integers(step < 4, 7, len(own)).tolist()
+            k, v = (rng.normal(size=(sum(counts), 3, dim)).astype("float16") for dim in (12, 5))
+            fleet.client.step(own, None, k, None if "latent" in form else v, appended=counts)
+        contexts += own
+
+    def saved():
+        for context in contexts:
+            context.save(tmp_path / "saved")
+            yield (tmp_path / "saved").read_bytes()
+
+    before = list(saved())
+    for lost in hosts or [server]:
+        crash(lost)
+        fleet.host() if hosts else fleet.serve(*group)
+        assert list(saved()) == before
+
+
+def test_a_small_append_whose_copy_cannot_be_written_is_refused(fleet):
+    host = fleet.host()
+    fleet.serve(1, 2)
+    context = fleet.context(1, 2, page_tokens=4)
+    if not bytes_in(host, "copies"):  # The next page goes to the other worker.
+        context.append(*filled(1, 3))
+    length = context.length
+    (worker,), epoch = children(host), fleet.client.status().epoch
+    resource.prlimit(worker, resource.RLIMIT_FSIZE, (1, resource.RLIM_INFINITY))
+    with pytest.raises(ringfold.ResourceExhaustedError, match="the contexts' file 'copies'"):
+        context.append(*filled(9, 1))
+    resource.prlimit(worker, resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+    context.append(*filled(3, length))
+    assert fleet.client.status().epoch == epoch
+    assert_holds(context, 2 * length, 2)
 
 
 def test_hosts_are_lost_in_network_namespaces():

@@ -48,6 +48,13 @@ class Step:
 
     workspace_bytes: int
 
+    def move(self, addresses: Sequence[int], numbers: object, columns: int, /) -> None:
+        """Plans a step of contexts anew, for tensors like its own that lie elsewhere.
+
+        `addresses` are those of q, k, v, out and lse. `numbers` holds the lengths, any boundaries
+        of the queries and of the new tokens, and a block table of so many columns.
+        """
+
 class Rank:
     """A device is a GPU's index, or -1 for the host."""
 

@@ -96,7 +96,7 @@ def bits(array: NDArray[Any]) -> NDArray[Any]:
     return array.view(_unsigned(array.dtype))
 
 
-def _is_as_sent(array: NDArray[Any]) -> bool:
+def is_as_sent(array: NDArray[Any]) -> bool:
     return array.flags.c_contiguous and array.dtype.isnative and sys.byteorder == "little"
 
 
@@ -106,7 +106,7 @@ def copy(array: NDArray[Any], target: Bytes) -> None:
 
 
 def _gathered(array: NDArray[Any]) -> NDArray[Any]:
-    return array if _is_as_sent(array) else bits(array).astype(f"<u{array.itemsize}", order="C")
+    return array if is_as_sent(array) else bits(array).astype(f"<u{array.itemsize}", order="C")
 
 
 def to_bytes(array: NDArray[Any]) -> bytes:

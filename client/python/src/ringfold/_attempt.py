@@ -88,6 +88,12 @@ class Attempt:
             return self.interrupt.watch(stream), False
         return self._start(method, math.inf), False
 
+    async def borrow_quickest(self, method: Method, fresh: bool) -> tuple[Stream, bool]:
+        """As `borrow`, but on the server's Unix socket if that can be used."""
+        if not fresh and (stream := await self._borrow_local(method)):
+            return stream, True
+        return self.borrow(method, fresh)
+
     async def local_socket(self) -> str:
         """The name of the server's Unix socket for calls, or empty if it is not to be used."""
         hints = self.connection.hints
@@ -99,8 +105,7 @@ class Attempt:
             hints.avoid(self.address, "socket")
             return ""
 
-    async def borrow_local(self, method: Method) -> Stream | None:
-        """As `borrow`, but on that socket."""
+    async def _borrow_local(self, method: Method) -> Stream | None:
         self._keep_deadline()
         if idle := self.links.take_idle(self.address, method, is_local=True):
             return self.interrupt.watch(idle)

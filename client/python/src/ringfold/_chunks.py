@@ -90,9 +90,13 @@ class Framing:
 
     def encode(self, data: _arrays.Bytes, **fields: object) -> bytes:
         """A serialized message that holds one Chunk or Block."""
-        inner = self._inner(**fields).SerializeToString()
-        inner += _varint(self._data_tag) + _varint(len(data))
-        return b"".join((_varint(self._tag), _varint(len(inner) + len(data)), inner, data.data))
+        return b"".join((self.prefix(len(data), **fields), data.data))
+
+    def prefix(self, size: int, **fields: object) -> bytes:
+        """What comes before so many bytes of data in that."""
+        inner: bytes = self._inner(**fields).SerializeToString()
+        inner += _varint(self._data_tag) + _varint(size)
+        return _varint(self._tag) + _varint(len(inner) + size) + inner
 
     def encode_fields(self, **fields: object) -> bytes:
         """The same without data."""

@@ -129,7 +129,9 @@ class Client(_Base):
             appended: how many tokens of k and v each context has. By default, equally many.
             queries: the same for q. By default `appended`, if q has as many tokens as k.
         """
-        call = _context_calls.step(contexts, (q, k, v), appended, queries, options)
+        call = _context_calls.step(
+            self._connection, contexts, (q, k, v), (appended, queries), options
+        )
         return self._connection.run(call)
 
     def region(self, size: int, **options: Unpack[CallOptions]) -> Region:
@@ -207,7 +209,9 @@ class AsyncClient(_Base):
         **options: Unpack[StepOptions],
     ) -> Result[A]:
         """As `Client.step`."""
-        call = _context_calls.step(contexts, (q, k, v), appended, queries, options)
+        call = _context_calls.step(
+            self._connection, contexts, (q, k, v), (appended, queries), options
+        )
         return await self._connection.run_async(call)
 
     async def region(self, size: int, **options: Unpack[CallOptions]) -> Region:

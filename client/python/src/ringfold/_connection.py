@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Generic, Self, TypeVar
 
 from ringfold import _channel, _driver, _errors, _options, _tls
 from ringfold._aio import Aio
@@ -21,8 +21,12 @@ from ringfold._hints import Hints
 from ringfold._homes import Home, Homes
 from ringfold._interrupt import Interrupt, Watchdog
 from ringfold._links import Links
+from ringfold._repeats import Repeats
 from ringfold._replicas import Replicas
 from ringfold._rings import Rings
+
+if TYPE_CHECKING:
+    from ringfold._remote_steps import RepeatedStep
 
 R = TypeVar("R")
 
@@ -97,6 +101,7 @@ class Connection:
         self.watchdog = Watchdog()
         self.hints, self.rings, self.exports = Hints(), Rings(), Exports()
         self.homes = Homes(self._replicas)
+        self.repeats: Repeats[RepeatedStep] = Repeats()
         self._pid = os.getpid()
         self._running: set[Interrupt] = set()
 

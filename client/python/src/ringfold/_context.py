@@ -124,7 +124,8 @@ class RemoteContext(_context_calls.Handle, Context):
             self._connection.run(_context_calls.drop(self, options))
 
     def _step(self, qkv: tuple[A | None, A | None, A | None], options: StepOptions) -> Result[A]:
-        return self._connection.run(_context_calls.step([self], qkv, None, None, options))
+        call = _context_calls.step(self._connection, [self], qkv, (None, None), options)
+        return self._connection.run(call)
 
 
 class AsyncContext(_context_calls.Handle):
@@ -172,9 +173,8 @@ class AsyncContext(_context_calls.Handle):
     async def _step(
         self, qkv: tuple[A | None, A | None, A | None], options: StepOptions
     ) -> Result[A]:
-        return await self._connection.run_async(
-            _context_calls.step([self], qkv, None, None, options)
-        )
+        call = _context_calls.step(self._connection, [self], qkv, (None, None), options)
+        return await self._connection.run_async(call)
 
     async def __aenter__(self) -> Self:
         return self

@@ -8,17 +8,16 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
-from ringfold import _chunks, _errors, _files, _options, _paths, _replies, _steps
+from ringfold import _chunks, _errors, _files, _options, _repeats, _replies, _steps
 from ringfold._attempt import Attempt
 from ringfold._connection import Call, Connection
 from ringfold._homes import Home
+from ringfold._remote_steps import FirstStep
 from ringfold._replies import ContextInfo, Result
-from ringfold._request import Protocol, Request
 from ringfold._schema import Method
 
 A = TypeVar("A")
 
-_STEP = Protocol("Step", "ContextService")
 _CREATE, _TRUNCATE, _FORK, _LIST, _DROP = (
     Method(name, "ContextService")
     for name in ("CreateContext", "TruncateContext", "ForkContext", "ListContexts", "DropContext")
@@ -203,42 +202,51 @@ def _handles(contexts: object) -> Sequence[Handle]:
 
 
 def step(
+    connection: Connection,
     given: Sequence[object],
     qkv: tuple[A | None, A | None, A | None],
-    appended: Sequence[int] | None,
-    queries: Sequence[int] | None,
+    counts: tuple[Sequence[int] | None, Sequence[int] | None],
     options: _options.StepOptions,
 ) -> Call[Result[A]]:
-    _options.check_names(options, _options.StepOptions)
+    """`counts` are the keywords `appended` and `queries`."""
     contexts = _handles(given)
-    tensors = _steps.tensors(qkv)
-    model = next(iter(tensors.values()))
-    request = Request(_STEP, {**tensors, **_options.tensors(options)}, options)
-    appended, queries = _steps.counts(request.shapes, len(contexts), appended, queries)
+    value_dim = contexts[0]._info.spec.value_dim
+    form = _repeats.form(qkv, options) if counts[0] is None and counts[1] is None else None
+    key = form, len(contexts), value_dim
+    sender = connection.repeats.get(key) or FirstStep(
+        len(contexts), value_dim, qkv, counts, options
+    )
+    starts, retry_key = [context._length for context in contexts], os.urandom(16)
+    parts = list(zip(contexts, starts, sender.appended, sender.queries, strict=True))
 
-    header, starts = request.header, [context.length for context in contexts]
-    request.value_dim = contexts[0]._info.spec.value_dim
-    header.travel = _options.travel(options.get("travel"))
-    header.retry_key = os.urandom(16)
-    for context, keys, rows in zip(contexts, appended, queries, strict=True):
-        header.contexts.add(
-            id=context.id, expected_length=context.length, appended=keys, queries=rows
-        )
+    def name(header: Any) -> None:
+        header.retry_key, add = retry_key, header.contexts.add
+        for context, start, keys, rows in parts:
+            add(
+                id=context._info.id,
+                expected_length=start,
+                expected_version=context._info.version,
+                appended=keys,
+                queries=rows,
+            )
 
     async def run(attempt: Attempt) -> Result[A]:
-        for context, part in zip(contexts, header.contexts, strict=True):
-            if context._unsettled not in (b"", header.retry_key):
+        for context in contexts:
+            if context._unsettled not in (b"", retry_key):
                 await _truncate(context, context.length, attempt, context._unsettled)
-            part.expected_version = context._info.version
-        for context in itertools.compress(contexts, appended):
-            context._unsettled = header.retry_key
-        reply = await _paths.run(request, attempt)
-        contexts[0]._home.successor = reply.successor
-        drafts = _steps.drafts(tensors, starts, appended, options)
-        for context, start, keys, draft in zip(contexts, starts, appended, drafts, strict=True):
+        for context, _, keys, _ in parts:
+            if keys:
+                context._unsettled = retry_key
+        result, contexts[0]._home.successor = await sender.send(attempt, qkv, name)
+        drafts: Sequence[_steps.Draft | None] = [None] * len(parts)
+        if isinstance(sender, FirstStep):
+            drafts = _steps.drafts(sender.tensors, starts, sender.appended, options)
+            if form is not None and (repeat := sender.repeat(connection.path)):
+                connection.repeats.keep(key, repeat)
+        for (context, start, keys, _), draft in zip(parts, drafts, strict=True):
             if keys:
                 context._length, context._unsettled, context._draft = start + keys, b"", draft
-        return reply.result(model)
+        return result
 
     async def run_together(attempt: Attempt) -> Result[A]:
         try:

@@ -12,11 +12,13 @@ from ringfold import (
     _bootstrap,
     _calls,
     _engine_contexts,
+    _engine_steps,
     _files,
     _gpu_tensors,
     _options,
     _places,
     _ranks,
+    _repeats,
     _session,
     _settings,
     _steps,
@@ -24,6 +26,7 @@ from ringfold import (
 from ringfold._connection import Patience
 from ringfold._context import Context
 from ringfold._engine_calls import AttendCall, MergeCall
+from ringfold._engine_steps import ContextCall, RepeatedCall
 from ringfold._errors import CancelledError, FailedPreconditionError
 from ringfold._options import (
     CallOptions,
@@ -155,14 +158,25 @@ class Engine(_ranks.Rank):
     ) -> Result[A]:
         """As `Client.step`."""
 
-        def make() -> _engine_contexts.ContextCall:
-            watch, given = self._watch_for(options), _steps.tensors((q, k, v))
-            return _engine_contexts.ContextCall(
+        def make() -> ContextCall:
+            watch, given = self._watch_for(options), _steps.tensors(qkv)
+            return ContextCall(
                 self, self._session, watch, contexts, given, (appended, queries), options
             )
 
+        qkv, key = (q, k, v), None
+        may_repeat = self.world == 1 and q is not None and appended is None and queries is None
         with self._turn():
-            return self._run_paged(make).keep()
+            session = self._session
+            if may_repeat and (form := _repeats.form(qkv, options)) is not None:
+                own, place = _engine_steps.check_contexts(self, contexts), _engine_steps.place_of(q)
+                key = form, len(own), own[0]._format, place.device
+                if repeat := session.repeats.get(key):
+                    return repeat.run(session, self._watch_for(options), own, place, qkv)
+            result = (call := self._run_paged(make)).keep()
+            if key is not None and (repeat := RepeatedCall.of(call, result)):
+                session.repeats.keep(key, repeat)
+            return result
 
     def all_gather(self, value: Any) -> list[Any]:
         with self._turn():

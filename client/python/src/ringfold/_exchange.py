@@ -3,7 +3,7 @@
 import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,8 +42,7 @@ class Meter:
 class Exchange:
     """Subclasses send the inputs. This class reads the replies, and assembles the chunks."""
 
-    path: ClassVar[str]
-    may_be_local: ClassVar[bool] = True
+    path: str
 
     def __init__(self, request: Request, attempt: Attempt, protocol: Protocol) -> None:
         self._request, self._attempt, self._protocol = request, attempt, protocol
@@ -58,9 +57,7 @@ class Exchange:
         attempt, method = self._attempt, self._protocol.method
         if not self._protocol.is_kept:
             return attempt.open(method), False
-        if self.may_be_local and not fresh and (stream := await attempt.borrow_local(method)):
-            return stream, True
-        return attempt.borrow(method, fresh)
+        return await attempt.borrow_quickest(method, fresh)
 
     async def run(self, fresh: bool) -> Reply:
         """Call it once. Unless `fresh`, it may use an idle stream, and raise EndedIdle."""

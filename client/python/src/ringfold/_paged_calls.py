@@ -53,10 +53,10 @@ class PagedCall:
             self.lse = arrays["lse"] = place.empty((*batch, tokens, heads), "float32")
         most = self.most_queries, self.most_appended
         exported = _places.exported(place, arrays)
-        self._step = session.native.plan_step(
+        self.step = session.native.plan_step(
             place.device, self.settings, exported, *most, self.format
         )
-        self._workspace = place.empty((self._step.workspace_bytes,), "uint8")
+        self._workspace = place.empty((self.step.workspace_bytes,), "uint8")
 
     def _locate(self) -> None:
         """Adds the arrays that say where the keys are, if the caller gave none."""
@@ -64,7 +64,7 @@ class PagedCall:
     def run(self) -> None:
         place, watch = self.place, self._watch
         self._session.native.run_step(
-            self._step, place.export(self._workspace), place.stream, watch.compute
+            self.step, place.export(self._workspace), place.stream, watch.compute
         )
 
 
@@ -73,12 +73,8 @@ class CallersCall(PagedCall):
         """The caches are used where they are. The other tensors are copied if they must be."""
         for name, x in tensors.items():
             self.arrays[name] = taken = self.place.take(name, x)
-            if name.endswith("_cache") and x.numel() and _address(taken) != x.data_ptr():
+            if name.endswith("_cache") and x.numel() and _places.address(taken) != x.data_ptr():
                 raise InvalidArgumentError(
                     f"{name} is on {x.device} with the strides {list(x.stride())}; expected q's "
                     "device, the CPU or an NVIDIA GPU, and a stride of 1 on the last axis"
                 )
-
-
-def _address(x: Any) -> int:
-    return int(x.data_ptr() if _arrays.is_tensor(x) else x.ctypes.data)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable
+from typing import TypeVar
 
 from ringfold import _errors, _head_groups, _memory, _rings, _routed
 from ringfold._attempt import Attempt
@@ -13,6 +14,8 @@ from ringfold._exchange import EndedIdle
 from ringfold._request import Reply, Request
 from ringfold._rings import Ring
 from ringfold._shared import Shared
+
+R = TypeVar("R")
 
 # These count the inputs and the results together.
 _MOST_UNARY_BYTES = 2**20  # A stream costs threads at both ends, and a unary call copies.
@@ -28,7 +31,7 @@ async def run(request: Request, attempt: Attempt) -> Reply:
     if (label := attempt.connection.label) and not request.header.options.reporting.label:
         request.header.options.reporting.label = label
     if request.share is not None:
-        return await _on_a_live_stream(lambda fresh: Direct(request, attempt).run(fresh))
+        return await on_a_live_stream(lambda fresh: Direct(request, attempt).run(fresh))
     path, has_failed = request.path or attempt.connection.path, False
     if path == "device":
         return await _run_device(request, attempt)
@@ -69,7 +72,7 @@ async def _run_device(request: Request, attempt: Attempt) -> Reply:
             f"the server at {attempt.address} takes no tensors on a GPU: it must be on this host, "
             "with the backend cuda, only workers of its own, and shared memory"
         )
-    return await _on_a_live_stream(lambda fresh: Device(request, attempt, on_gpu).run(fresh))
+    return await on_a_live_stream(lambda fresh: Device(request, attempt, on_gpu).run(fresh))
 
 
 async def _run_on_host(request: Request, attempt: Attempt, path: str, size: int) -> Reply:
@@ -97,7 +100,7 @@ async def _run_on_host(request: Request, attempt: Attempt, path: str, size: int)
     return reply
 
 
-async def _on_a_live_stream(exchange: Callable[[bool], Work[Reply]]) -> Reply:
+async def on_a_live_stream(exchange: Callable[[bool], Work[R]]) -> R:
     with contextlib.suppress(EndedIdle):
         return await exchange(False)
     return await exchange(True)
@@ -110,7 +113,7 @@ async def _run_routed(request: Request, attempt: Attempt, size: int) -> Reply:
             protocol = protocol.kept
         elif size <= _MOST_UNARY_BYTES and request.progress is None:
             return await _routed.run_unary(request, attempt, unary)
-    return await _on_a_live_stream(lambda x: _routed.Routed(request, attempt, protocol).run(x))
+    return await on_a_live_stream(lambda x: _routed.Routed(request, attempt, protocol).run(x))
 
 
 async def _new_ring(attempt: Attempt) -> Ring:
@@ -145,7 +148,7 @@ async def _run_shared(
             attempt.interrupt.cancel_streams()
             rings.discard(attempt.address)
         return await through_a_new_one(fresh=True)
-    return await _on_a_live_stream(through_a_new_one)
+    return await on_a_live_stream(through_a_new_one)
 
 
 async def _try_shared(request: Request, attempt: Attempt) -> Reply | None:
@@ -181,7 +184,7 @@ async def _try_direct(
                 raise _Unusable from None
             raise
 
-    return await _on_a_live_stream(exchange)
+    return await on_a_live_stream(exchange)
 
 
 async def _try_offered_direct(request: Request, attempt: Attempt) -> Reply | None:

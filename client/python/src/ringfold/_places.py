@@ -43,6 +43,10 @@ class Host:
     def empty(self, shape: Sequence[int], dtype: str) -> Any:
         return np.empty(shape, _arrays.numpy_dtype(dtype))
 
+    def tensor(self, model: Any, shape: Sequence[int], dtype: Any) -> Any:
+        """As `empty`, but PyTorch's, like `model`."""
+        return model.new_empty(shape, dtype=dtype)
+
     def export(self, x: Any) -> object:
         return _arrays.bits(x)
 
@@ -84,6 +88,9 @@ class Gpu:
     def empty(self, shape: Sequence[int], dtype: str) -> Any:
         return self.current.empty(tuple(shape), dtype)
 
+    def tensor(self, model: Any, shape: Sequence[int], dtype: Any) -> Any:
+        return self.empty(shape, _arrays.dtype_name(dtype))
+
     def send(self, x: Any) -> Any:
         return self.empty(x.shape, x.dtype.name).copy_(_arrays.to_torch(x), non_blocking=True)
 
@@ -99,6 +106,10 @@ Place: TypeAlias = Host | Gpu
 def of(model: object) -> Place:
     index = _gpu_tensors.index_of(model)
     return HOST if index is None else Gpu(index, model)
+
+
+def address(x: Any) -> int:
+    return int(x.data_ptr() if _arrays.is_tensor(x) else x.ctypes.data)
 
 
 def exported(place: Place, arrays: Mapping[str, Any]) -> dict[str, tuple[object, int | None]]:

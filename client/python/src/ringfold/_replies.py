@@ -177,6 +177,7 @@ class Status:
     device_memory: bool
     calls: tuple[CallStatus, ...] = ()
     local_calls: LocalCalls | None = None
+    most_enclosed_bytes: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -113,7 +113,7 @@ class Request:
 
         self.header = protocol.header()  # Without the tensors, which each path announces its way.
         _options.fill(self.header.options, options)
-        _tracing.add_current_span(self.header.options.reporting)
+        _tracing.add_current_span(self.header)
         if self.share is not None:  # The headers must agree, though only one may want progress.
             self.header.options.reporting.progress = True
         self.holding = Holding(options, self.share)

@@ -6,7 +6,7 @@ import functools
 import math
 import os
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ringfold
 from ringfold import _gpu_tensors, _options, _places, _ranks
@@ -18,7 +18,11 @@ from ringfold._errors import (
     UnavailableError,
 )
 from ringfold._plans import Kept, Plans
+from ringfold._repeats import Repeats
 from ringfold._replies import Span
+
+if TYPE_CHECKING:
+    from ringfold._engine_steps import RepeatedCall
 
 # For ranks that are alive, but do not make the call. A dead one is noticed within seconds.
 _MOST_SECONDS_FOR_PEERS = 1800
@@ -71,6 +75,7 @@ class Session:
     def __init__(self, threads: int, rank: int, world: int, links: Links, uses_cudnn: bool) -> None:
         self.native = bindings().Rank(threads, rank, world, links.on_one_host, links.sockets)
         self.plans, self.pid = Plans(self.native.finish), os.getpid()
+        self.repeats: Repeats[RepeatedCall] = Repeats()
         self.rank, self.world, self._uses_cudnn = rank, world, uses_cudnn
         self._latest: dict[int, _places.Place] = {}  # By device, once it is open.
         self._is_captured = False
@@ -132,7 +137,7 @@ class Session:
             self.native.fail("it has closed its engine")
             _leak(self)
         else:
-            del self.plans, self.native
+            del self.plans, self.repeats, self.native
 
 
 def _leak(value: object) -> None:

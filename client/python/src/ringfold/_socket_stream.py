@@ -9,8 +9,9 @@ import os
 import select
 import socket
 import struct
+import threading
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import grpc
 
@@ -47,8 +48,22 @@ def _connect(name: str) -> socket.socket:
     return made
 
 
+def _close(made: socket.socket) -> None:
+    """Closing alone would not end the connection while a thread waits on it."""
+    with made, contextlib.suppress(OSError):
+        made.shutdown(socket.SHUT_RDWR)
+
+
+def _await_hang_up(made: socket.socket, ending: Callable[[], object]) -> None:
+    poll = select.poll()
+    with contextlib.suppress(ValueError):  # It is closed already.
+        poll.register(made, 0)
+        poll.poll()
+    ending()
+
+
 class SocketStream(Stream):
-    """It moves only within `send` and `receive`, so nothing else notices its end."""
+    """It moves only within `send` and `receive`. It has a thread only once `on_end` needs one."""
 
     is_local = True
 
@@ -56,14 +71,21 @@ class SocketStream(Stream):
         """Raises OSError if nothing listens."""
         self._name, self._socket = name, _connect(name)
         # Only shutting it down is safe while another thread waits on it.
-        weakref.finalize(self, self._socket.close)
+        weakref.finalize(self, _close, self._socket)
         self._outbox = collections.deque[Iterable[bytes] | None]()
         super().__init__(self._outbox.append)
         self._messages: Iterator[bytes] = iter(())  # Those of the outbox's last entry.
         self._unsent: list[bytes | memoryview] = []  # Of one frame.
         self._poll = select.poll()
         self._poll.register(self._socket, select.POLLIN)
-        self._is_cancelled = False
+        self._is_cancelled = self._is_watched = False
+
+    def on_end(self, callback: Callable[[], object]) -> None:
+        super().on_end(callback)
+        if not self._is_watched:
+            arguments = self._socket, self._ending
+            threading.Thread(None, _await_hang_up, "ringfold", arguments, daemon=True).start()
+            self._is_watched = True
 
     def send(self, messages: Iterable[bytes]) -> None:
         super().send(messages)

@@ -97,6 +97,10 @@ class Holding:
         self._held.setdefault(name in KEYS, held)
         return self._resized(name, shape, held[0])
 
+    def ranges(self, name: str) -> Ranges:
+        """Those that a producer holds of a tensor."""
+        return self._held.get(name in KEYS, (0, ()))[1]
+
     def result(self, name: str, whole_shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
         """Zeros for this process's part of a result."""
         if (held := self._held.get(name in KEYS)) is None:
