@@ -59,7 +59,11 @@ class StepRunner {
     const auto partials = std::make_unique_for_overwrite<float[]>(batch * floats);
     for (int64_t first = due.begin; first < due.end; first += batch) {
       const Range some = Intersect(due, {first, first + batch});
-      team_.ForEach(some, [&](int64_t i) { Run(tasks[i], &partials[(i - first) * floats]); });
+      team_.ForEach(some, [&](int64_t i) {
+        // Splits take equally long, so the threads tend to keep their turns.
+        const int64_t later = i + team_.size();
+        Run(tasks[i], &partials[(i - first) * floats], later < due.end ? &tasks[later] : nullptr);
+      });
       for (int64_t i = some.begin; i < some.end; ++i) {
         if (!tasks[i].is_apart) continue;
         const StateRows own = RowsOf(tasks[i], &partials[(i - first) * floats]);
@@ -248,7 +252,13 @@ class StepRunner {
     flush();
   }
 
-  void Run(const Task& task, float* partial) const {
+  const std::byte* KeysAt(const Task& task, int64_t slot) const {
+    const int64_t page = paging_.PageOf<HostReader>(task.sequence, static_cast<int32_t>(slot));
+    return Stored(/*is_value=*/false, page, slot, task.kv_heads.begin).data;
+  }
+
+  // `later` is what the thread will probably run next, if anything.
+  void Run(const Task& task, float* partial, const Task* later) const {
     const StateRows rows = RowsOf(task, partial);
     if (step_.key_indices != 0) return RunPicks(task, rows);
     if (task.is_apart) std::fill_n(rows.lse, rows.count, kMinusInfinity);
@@ -268,7 +278,10 @@ class StepRunner {
       tiles.clear();
       for (int64_t head = task.kv_heads.begin; head < task.kv_heads.end; ++head)
         tiles.push_back(TileOf(task, rows, PieceAt(task, slot), head));
-      AttendHeads(tiles, /*later_keys=*/nullptr);
+      const int64_t next = slot + tiles[0].keys;
+      AttendHeads(tiles, next < task.slots.end ? KeysAt(task, next)
+                         : later == nullptr    ? nullptr
+                                               : KeysAt(*later, later->slots.begin));
     }
   }
 

@@ -36,6 +36,10 @@ constexpr int64_t kBlockKeys = 32;
 // Intel's servers fetch ahead within each page, so they read several places at once much faster
 // than one. The next block is prefetched as this many streams.
 constexpr int kStreams = HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX3_SPR ? 4 : 1;
+// Zen 5 reads as if it dropped prefetches while its queue is full, and each line that is missed
+// stalls it. So there a line is asked for straight into L1, and again so many bytes later. That
+// reads a quarter faster, and needs no prefetch a few keys ahead.
+constexpr int64_t kRepeatBytes = HWY_TARGET == HWY_AVX3_ZEN4 ? 4096 : 0;
 constexpr int kMostRows = 4;
 constexpr int kColumns = HWY_REGISTERS >= 32 ? 4 : 2;  // Keys, or vectors of a value, at a time.
 constexpr int64_t kKeysAhead = kColumns;
@@ -115,6 +119,7 @@ class Decoder {
       const int64_t left = shape_.keys - first - kBlockKeys;
       const std::byte* next = left > 0 ? shape_.key_rows.At(first + kBlockKeys) : later_keys;
       const int64_t next_keys = left > 0 ? std::min(left, kBlockKeys) : kBlockKeys;
+      is_prefetched_ = is_dense && first > 0;
       stream_bytes_ = is_dense && next != nullptr ? next_keys * key_bytes / kStreams : 0;
       for (int64_t i = 0; i < std::ssize(all_); ++i) {
         Rows& rows = all_[i];
@@ -218,6 +223,8 @@ class Decoder {
       factors[j] = j < keys.size() ? FactorAt(scales.At(keys.begin + j)) : 0;
   }
 
+  HWY_INLINE bool PrefetchesNear() const { return kRepeatBytes == 0 || !is_prefetched_; }
+
   // Asks for the next block's next elements.
   HWY_INLINE void Prefetch(const std::byte*& ahead, int64_t elements) const {
     if (ahead >= ahead_end_) return;
@@ -226,7 +233,9 @@ class Decoder {
     HWY_UNROLL(4)
     for (int64_t at = 0; has_new_line && at < bytes; at += 64) {
       HWY_UNROLL(8)
-      for (int i = 0; i < kStreams; ++i) __builtin_prefetch(ahead + at + i * stream_bytes_, 0, 2);
+      for (int i = 0; i < kStreams; ++i)
+        __builtin_prefetch(ahead + at + i * stream_bytes_, 0, kRepeatBytes > 0 ? 3 : 2);
+      if constexpr (kRepeatBytes > 0) __builtin_prefetch(ahead + at - kRepeatBytes);
     }
     ahead += bytes;
   }
@@ -275,6 +284,7 @@ class Decoder {
                                        const std::byte*& ahead) const {
     const int64_t head_dim = shape_.head_dim, value_dim = shape_.value_dim, stride = key_stride_;
     float *queries = rows.queries, *gathered = gathered_;
+    const bool prefetches = PrefetchesNear();
     const T* keys[kColumns];
     Vector sums[kRows][kColumns];
     Unrolled<kColumns>([&](int c) HWY_ATTR {
@@ -295,7 +305,7 @@ class Decoder {
       Unrolled<kColumns>([&](int c) HWY_ATTR {
         packed[c] = LoadPacked(keys[c] + d, count);
         // When gathering, twice the pace covers the value too.
-        __builtin_prefetch(keys[c] + kKeysAhead * stride + (kGathers ? 2 * d : d));
+        if (prefetches) __builtin_prefetch(keys[c] + kKeysAhead * stride + (kGathers ? 2 * d : d));
       });
       Unrolled<kOperands * kRows>([&](int i) HWY_ATTR {
         const int part = i / kRows, r = i % kRows;
@@ -365,10 +375,11 @@ class Decoder {
                              hn::Set(kFloats, decay[r]));
     }
     const int64_t stride = value_stride_;
+    const bool prefetches = !kGathers && PrefetchesNear();
     const T* values = ValueAt(rows, keys.begin) + d;
     for (int64_t j = 0; j < keys.size(); ++j, values += stride) {
       Prefetch(ahead, kVectors * kLanes);
-      for (int i = 0; !kGathers && i < kVectors * kLanes; i += 64 / sizeof(T))
+      for (int i = 0; prefetches && i < kVectors * kLanes; i += 64 / sizeof(T))
         __builtin_prefetch(values + kKeysAhead * stride + i);
       HWY_UNROLL(4)
       for (int v = 0; v < kVectors; ++v) {
@@ -397,6 +408,7 @@ class Decoder {
   // What to prefetch during an Attend, in the first stream, and how far on the next one is.
   const std::byte *ahead_ = nullptr, *ahead_end_ = nullptr;
   int64_t stream_bytes_ = 0;
+  bool is_prefetched_ = false;  // Whether the present block was.
 };
 
 }  // namespace
