@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "engine/base/status.h"
 
 namespace ringfold {
@@ -20,10 +21,15 @@ absl::StatusOr<std::shared_ptr<Execution>> Execution::Create(std::shared_ptr<Pla
 
 void Execution::Launch(const Slice& slice, Done done) {
   Stream& compute = backend_.stream(kComputeLane);
-  if (!start_) {
-    backend_.FenceUploads();
-    start_ = compute.Record();
-  }
+  Stream& communication = backend_.stream(kCommunicationLane);
+  if (!start_) backend_.FenceUploads();
+  compute.BeginBatch();
+  communication.BeginBatch();
+  const absl::Cleanup end = [&] {
+    compute.EndBatch();
+    communication.EndBatch();
+  };
+  if (!start_) start_ = compute.Record();
   std::vector<Plan::Interval> intervals;
   if (absl::Status status = plan_->Run(bindings_, workspace(), compute, slice, &intervals);
       !status.ok())
@@ -33,7 +39,7 @@ void Execution::Launch(const Slice& slice, Done done) {
     return interval.step != nullptr && interval.step->lane() == kCommunicationLane;
   };
   if (std::ranges::any_of(intervals, is_exchange))
-    backend_.stream(kCommunicationLane).Notify([self = shared_from_this()](const absl::Status&) {});
+    communication.Notify([self = shared_from_this()](const absl::Status&) {});
 
   compute.Notify([self = shared_from_this(), intervals = std::move(intervals),
                   done = std::move(done)](const absl::Status& status) mutable {

@@ -70,9 +70,20 @@ void HostStream::Fail(absl::Status reason) {
   status_.Update(std::move(reason));
 }
 
+void HostStream::BeginBatch() {
+  const absl::MutexLock lock(mutex_);
+  ++batches_;
+}
+
+void HostStream::EndBatch() {
+  const absl::MutexLock lock(mutex_);
+  --batches_;
+}
+
 void HostStream::Run() {
-  const auto has_event = [this]()
-                             ABSL_NO_THREAD_SAFETY_ANALYSIS { return closing_ || !queue_.empty(); };
+  const auto has_event = [this]() ABSL_NO_THREAD_SAFETY_ANALYSIS {
+    return closing_ || (!queue_.empty() && batches_ == 0);
+  };
   while (true) {
     absl::AnyInvocable<void(const absl::Status&) &&> task;
     absl::Status status;

@@ -47,6 +47,8 @@ class HostStream final : public HostWork {
 
   void Notify(absl::AnyInvocable<void(const absl::Status&) &&> observer) override;
   void Fail(absl::Status reason) override;
+  void BeginBatch() override;
+  void EndBatch() override;
 
  private:
   void Run();
@@ -54,6 +56,7 @@ class HostStream final : public HostWork {
   absl::Mutex mutex_;
   std::deque<absl::AnyInvocable<void(const absl::Status&) &&>> queue_ ABSL_GUARDED_BY(mutex_);
   absl::Status status_ ABSL_GUARDED_BY(mutex_);
+  int batches_ ABSL_GUARDED_BY(mutex_) = 0;
   bool closing_ ABSL_GUARDED_BY(mutex_) = false;
   std::thread thread_;
 };

@@ -48,6 +48,11 @@ class Stream {
   // The stream for the transfers that go with this one's work, if it is not the backend's.
   virtual Stream* side() { return nullptr; }
 
+  // A stream may start no further work between these, so that its thread is woken once for all
+  // that is queued meanwhile. The caller must not wait for it then.
+  virtual void BeginBatch() {}
+  virtual void EndBatch() {}
+
   // Waits for all that is queued.
   absl::Status Finish() {
     std::promise<absl::Status> promise;

@@ -1,10 +1,12 @@
 #include "engine/transport/ucx_transport.h"
 
 #include <poll.h>
+#include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <ucp/api/ucp.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <cstdlib>
@@ -71,20 +73,23 @@ std::set<IpAddress> Unpack(std::string_view& packed) {
   return addresses;
 }
 
-// UCX owes its peers replies even while no exchange is under way here, so one thread of our own
-// drives it all the time, sleeping when it is idle. Only that thread calls UCX after Open().
+// The thread of an exchange drives UCX itself, which saves a short one two wake-ups. UCX owes its
+// peers replies between exchanges too, so a *tender* thread then takes over, and sleeps when idle.
 class UcxTransport final : public Transport {
  public:
   ~UcxTransport() override {
     if (thread_.joinable()) {
       Abort();
       closing_ = true;
-      Wake();
+      eventfd_write(tender_wake_fd_, 1);
       thread_.join();
+      CloseEndpoints();
     }
     if (worker_ != nullptr) Ucx().ucp_worker_destroy(worker_);
     if (context_ != nullptr) Ucx().ucp_cleanup(context_);
-    if (wake_fd_ >= 0) close(wake_fd_);
+    for (const int fd : {abort_fd_, tender_wake_fd_, tender_fd_}) {
+      if (fd >= 0) close(fd);
+    }
   }
 
   absl::Status Open(const UcxOptions& options) {
@@ -123,16 +128,21 @@ class UcxTransport final : public Transport {
     address_ = Pack(guard_.addresses()) +
                std::string(reinterpret_cast<const char*>(&secret_), sizeof(secret_)) + own;
 
-    wake_fd_ = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-    if (wake_fd_ < 0) return absl::ErrnoToStatus(errno, "cannot make an eventfd");
-    thread_ = std::thread(&UcxTransport::Drive, this);
+    abort_fd_ = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    tender_wake_fd_ = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    tender_fd_ = epoll_create1(EPOLL_CLOEXEC);
+    if (std::min({abort_fd_, tender_wake_fd_, tender_fd_}) < 0 ||
+        !Subscribe(EPOLL_CTL_ADD, tender_wake_fd_, EPOLLIN) ||
+        !Subscribe(EPOLL_CTL_ADD, event_fd_, 0))
+      return absl::ErrnoToStatus(errno, "cannot make the descriptors that UCX is waited on by");
+    thread_ = std::thread(&UcxTransport::Tend, this);
     return absl::OkStatus();
   }
 
   std::string address() const override { return address_; }
 
   absl::Status Connect(uint64_t epoch, int rank, std::span<const std::string> addresses) override {
-    return OnThread([&]() -> absl::Status {
+    return Drive([&]() -> absl::Status {
       epoch_ = epoch;
       rank_ = rank;
       peers_.resize(addresses.size());
@@ -170,7 +180,7 @@ class UcxTransport final : public Transport {
   void Exchange(Stream& stream, std::vector<Message> sends,
                 std::vector<Message> receives) override {
     stream.Launch([this, sends = std::move(sends), receives = std::move(receives)] {
-      return OnThread([&] { return Transfer(sends, receives); });
+      return Drive([&] { return Transfer(sends, receives); });
     });
   }
 
@@ -178,7 +188,7 @@ class UcxTransport final : public Transport {
 
   void Abort() override {
     aborted_ = true;
-    Wake();
+    eventfd_write(abort_fd_, 1);
   }
 
  private:
@@ -195,12 +205,6 @@ class UcxTransport final : public Transport {
     UcxTransport* transport = nullptr;
     const Message* message = nullptr;
     void* request = nullptr;  // Null once it is over.
-  };
-
-  struct Command {
-    absl::FunctionRef<absl::Status()> run;
-    absl::Status result;
-    bool done = false;
   };
 
   // A message of a past epoch, out of its turn or without the receiver's secret matches nothing.
@@ -315,53 +319,61 @@ class UcxTransport final : public Transport {
 
   // UCX reads its sockets only as it progresses. A stranger's is emptied first, and fails the
   // group. One may be accepted just after, but UCX's first read of it takes only a fixed greeting.
-  bool MayProgress() {
+  bool Progress() {
     if (stage_ == Stage::kGreeting) failure_.Update(guard_.ExpelStrangers(members_));
-    return stage_ != Stage::kUnconnected;
+    return Ucx().ucp_worker_progress(worker_) > 0;
   }
+
+  // It cannot be armed while a peer's queue is full. Spinning then would take the processor from
+  // the kernels, or from that very peer, so the thread naps.
+  bool Arm() { return Ucx().ucp_worker_arm(worker_) == UCS_OK; }
+  static constexpr timespec kNap{.tv_nsec = 50'000};
 
   void ProgressUntil(absl::FunctionRef<bool()> condition) {
     while (!condition()) {
-      if (MayProgress() && Ucx().ucp_worker_progress(worker_) > 0) {
+      if (Progress()) {
         if (pending_ > 0) ++activity_;
         continue;
       }
       if (condition()) return;  // Progress can end an operation and yet report that it did nothing.
-      // It cannot be armed while a peer's queue is full. Spinning then would take the processor
-      // from the kernels, or from that very peer, so it naps.
-      const bool armed = stage_ != Stage::kUnconnected && Ucx().ucp_worker_arm(worker_) == UCS_OK;
-      constexpr timespec kNap{.tv_nsec = 50'000};
-      std::array<pollfd, 2> fds = {{{armed ? event_fd_ : -1, POLLIN, 0}, {wake_fd_, POLLIN, 0}}};
+      const bool armed = Arm();
+      std::array<pollfd, 2> fds = {{{armed ? event_fd_ : -1, POLLIN, 0}, {abort_fd_, POLLIN, 0}}};
       eventfd_t count = 0;
-      if (ppoll(fds.data(), fds.size(), armed || stage_ == Stage::kUnconnected ? nullptr : &kNap,
-                nullptr) > 0 &&
+      if (ppoll(fds.data(), fds.size(), armed ? nullptr : &kNap, nullptr) > 0 &&
           fds[1].revents != 0)
-        eventfd_read(wake_fd_, &count);
+        eventfd_read(abort_fd_, &count);
     }
   }
 
-  void Wake() const { eventfd_write(wake_fd_, 1); }
-
-  // Runs `run` on UCX's thread and waits for it. One caller at a time.
-  absl::Status OnThread(absl::FunctionRef<absl::Status()> run) {
-    Command command{run};
-    command_ = &command;
-    Wake();
-    const absl::MutexLock lock(mutex_, absl::Condition(&command.done));
-    return command.result;
+  bool Subscribe(int operation, int fd, uint32_t events) const {
+    epoll_event event{.events = events};
+    return epoll_ctl(tender_fd_, operation, fd, &event) == 0;
   }
 
-  void Drive() {
+  // Calls `run`, which leaves UCX connected or connecting. The tender sleeps meanwhile.
+  absl::Status Drive(absl::FunctionRef<absl::Status()> run) {
+    const absl::MutexLock lock(driving_);
+    Subscribe(EPOLL_CTL_MOD, event_fd_, 0);
+    absl::Status status = run();
+    if (Progress() || !Arm()) eventfd_write(tender_wake_fd_, 1);
+    Subscribe(EPOLL_CTL_MOD, event_fd_, EPOLLIN);
+    return status;
+  }
+
+  // Nothing wakes it before the first Drive, but the destructor.
+  void Tend() {
     pthread_setname_np(pthread_self(), "ucx");
-    while (!closing_) {
-      ProgressUntil([&] { return command_ != nullptr || closing_; });
-      if (Command* command = command_.exchange(nullptr)) {
-        command->result = command->run();
-        const absl::MutexLock lock(mutex_);
-        command->done = true;
+    for (bool armed = true;;) {
+      pollfd events{armed ? tender_fd_ : -1, POLLIN, 0};
+      if (ppoll(&events, 1, armed ? nullptr : &kNap, nullptr) < 0) continue;
+      eventfd_t count = 0;
+      eventfd_read(tender_wake_fd_, &count);
+      if (closing_) return;
+      const absl::MutexLock lock(driving_);
+      while (Progress()) {
       }
+      armed = Arm();
     }
-    CloseEndpoints();
   }
 
   ListenerGuard guard_;
@@ -369,11 +381,12 @@ class UcxTransport final : public Transport {
   ucp_context_h context_ = nullptr;
   ucp_worker_h worker_ = nullptr;
   int event_fd_ = -1;  // UCX's.
-  int wake_fd_ = -1;
+  int abort_fd_ = -1, tender_wake_fd_ = -1;
+  int tender_fd_ = -1;   // An epoll set of the last and, between exchanges, of UCX's.
   uint64_t secret_ = 0;  // It is in the address, which only members are given.
   std::string address_;
 
-  // UCX's thread's.
+  absl::Mutex driving_;  // Guards UCX, and these.
   Stage stage_ = Stage::kUnconnected;
   std::set<IpAddress> members_;
   uint64_t epoch_ = 0;
@@ -382,8 +395,6 @@ class UcxTransport final : public Transport {
   int64_t pending_ = 0;
   absl::Status failure_;
 
-  absl::Mutex mutex_;  // Guards Command::done.
-  std::atomic<Command*> command_ = nullptr;
   std::atomic<int64_t> activity_ = 0;
   std::atomic<bool> aborted_ = false, closing_ = false;
   std::thread thread_;
