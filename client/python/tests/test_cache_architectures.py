@@ -50,10 +50,6 @@ def verdict(client, name):
         return "not built", repr(error)
     try:
         ours = next(models)
-        ours.generate(**BATCHES[0], **HOW)
-    except ringfold.UnsupportedError as error:
-        return "refused with any cache", str(error)
-    try:
         return max(compare(client, ours, *pair) for pair in zip(BATCHES, wanted, strict=True))
     except ringfold.UnsupportedError as error:
         return "refused", str(error)
@@ -76,7 +72,11 @@ def own_client(servers):
         ("deepseek_v32", "in contexts", ""),
         ("inkling2_text", "in the process", "a sink for each query"),
         ("minimax", "refused", "a cache class of its own"),
-        *((x, "refused with any cache", "attention interface") for x in ("bloom", "gpt_neo")),
+        *((x, "in contexts", "") for x in ("bloom", "xglm", "roformer", "gpt_neox_japanese")),
+        ("prophetnet", "in the process", "applies einsum to its transposed keys"),
+        ("mamba", "in the process", "has no attention"),
+        ("openai-gpt", "refused", "takes no cache"),
+        *((x, "refused", "attention interface") for x in ("cpmant", "gpt_neo")),
     ],
 )
 def test_one_of_each_kind(own_client, name, want, cause):
@@ -96,7 +96,6 @@ def test_each_gives_the_tokens_of_eager_or_is_refused(own_client):
         print("".join(f"  {name}: {x:.200}\n" for name, x in details.items() if x), end="")
     assert not verdicts["wrong"]
     assert len(verdicts["not built"]) < 20
-    assert len(verdicts["in contexts"]) >= 164
+    assert len(verdicts["in contexts"]) >= 174
     equal = len(verdicts["in contexts"]) + len(verdicts["in the process"])
-    refusals = [*verdicts["refused"].values(), *verdicts["refused with any cache"].values()]
-    assert equal >= 0.95 * (equal + sum("attention interface" not in x for x in refusals))
+    assert equal >= 0.95 * (equal + len(verdicts["refused"]))

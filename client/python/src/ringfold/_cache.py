@@ -1,5 +1,7 @@
 """A Transformers cache whose keys and values are contexts, and how it meets a model."""
 
+import inspect
+import warnings
 from typing import Any, Literal, Self, SupportsIndex, Unpack, cast
 
 import torch
@@ -13,7 +15,8 @@ from transformers.cache_utils import (
 )
 
 from ringfold import _autograd, _cache_latent
-from ringfold._cache_layers import PLAIN_LAYERS, Layer, warn_of_local_keys
+from ringfold._cache_inline import Traced
+from ringfold._cache_layers import PLAIN_LAYERS, Layer, Resident, warn_of_local_keys
 from ringfold._cache_plans import refusal
 from ringfold._cache_rows import Store
 from ringfold._client import Client
@@ -69,6 +72,7 @@ class ContextCache(Cache):
         self._cross: ContextCache | None = None  # For attention to an encoder's output.
         self._recording: dict[str, Any] | None = None  # The keywords of activate_past_recording.
         self._latest: list[Layer] = []  # The sliding layers of the forward pass under way.
+        self._is_inline = False  # Whether the model computes its attention itself.
 
     def _bind(self, model: Any, is_cross: bool = False) -> None:
         """Takes the layers that Transformers' own cache would have for this model."""
@@ -77,12 +81,19 @@ class ContextCache(Cache):
         if not getattr(model, "_supports_default_dynamic_cache", lambda: True)():
             raise refusal(f"{type(model).__name__}, which has a cache class of its own")
         _cache_latent.defer_expansion(model)
+        self._is_inline = model._bypasses_ringfold and not is_cross
         layers = [] if is_cross or self.layers else DynamicCache(config=model.config).layers
         for layer in layers:
             if type(layer) in PLAIN_LAYERS:
                 Layer.take_over(layer, self._store, may_hand_back=True)
             elif isinstance(layer, CacheLayerMixin):
                 warn_of_local_keys(f"{type(model).__name__} needs a {type(layer).__name__}")
+        if layers and not any(isinstance(layer, CacheLayerMixin) for layer in layers):
+            warnings.warn(
+                f"{type(model).__name__} has no attention, so the ContextCache keeps all its state "
+                "in this process",
+                stacklevel=2,
+            )
         self.layers = [*self.layers, *layers]
         if self._recording is not None:
             self.activate_past_recording(**self._recording)
@@ -100,7 +111,10 @@ class ContextCache(Cache):
         layer = layers[layer_idx]
         if isinstance(layer, Layer) and layer.window is not None and key_states.shape[-2] > 1:
             self._latest.append(layer)
-        return layer.update(key_states, value_states, *args, **kwargs)  # type: ignore[no-any-return]
+        keys, values = layer.update(key_states, value_states, *args, **kwargs)
+        if self._is_inline and isinstance(keys, Resident):
+            return Traced.of(keys), Traced.of(values)
+        return keys, values
 
     @_autograd.uncompiled
     def _evict(self, is_over: bool) -> None:
@@ -147,6 +161,7 @@ class ContextCache(Cache):
         """Frees the contexts. The cache may then serve any model."""
         layers = self._all_layers()
         self.layers, self._cross, self._recording, self._latest = _Unbound(), None, None, []
+        self._is_inline = False
         for layer in layers:
             if isinstance(layer, Layer):
                 Layer.reset(layer, **options)
@@ -195,6 +210,16 @@ def _meet(model: Any, given: dict[str, Any], name: str) -> None:
         part._bind(model, is_cross)
 
 
+def is_among(given: dict[str, Any]) -> bool:
+    """Whether a model's keywords hold a ContextCache."""
+    return any(_context_caches(given.get(name)) for name in _KEYWORDS)
+
+
+def check_is_taken(model: Any, given: dict[str, Any]) -> None:
+    if is_among(given) and inspect.signature(model.forward).parameters.keys().isdisjoint(_KEYWORDS):
+        raise refusal(f"{type(model).__name__}, which takes no cache")
+
+
 def before_forward(model: Any, given: dict[str, Any]) -> None:
     """Binds a ContextCache among the keywords to the model, and pairs it if there is an encoder."""
     for name in _KEYWORDS:
@@ -208,3 +233,6 @@ def after_forward(model: object, arguments: object, given: dict[str, Any], outpu
         for part, _ in _context_caches(given.get(name)):
             if part._latest:
                 part._evict(is_over=True)
+            layers = [x for x in part.layers if isinstance(x, CacheLayerMixin)]
+            if part._is_inline and layers and not any(x.get_seq_length() for x in layers):
+                raise refusal(f"{type(model).__name__}, which does not use its cache")

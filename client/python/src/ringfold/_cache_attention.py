@@ -12,6 +12,8 @@ from ringfold._errors import InvalidArgumentError
 from ringfold._masks import LazyMask
 from ringfold._options import AttentionOptions, StepOptions
 
+AnyMask = Tensor | LazyMask | Visibility | None
+
 
 def _misaligned() -> Exception:
     return refusal(
@@ -58,9 +60,7 @@ def _module_visibility(
     return Visibility(True, padding, first, left)
 
 
-def _plan(
-    update: Update, mask: Tensor | LazyMask | None, shape: tuple[int, ...], rules: AttentionOptions
-) -> Plan:
+def _plan(update: Update, mask: AnyMask, shape: tuple[int, ...], rules: AttentionOptions) -> Plan:
     before, (batch, _, added, _) = update.before, update.k.shape
     if before.length and batch != before.batch:
         raise InvalidArgumentError(
@@ -71,6 +71,10 @@ def _plan(
     total = before.length + added
     if isinstance(mask, LazyMask):
         visibility = _lazy_visibility(mask, shape, total)
+    elif isinstance(mask, Visibility):
+        if shape[3] != total:
+            raise NotServedError("computes a sliding window itself")
+        visibility = mask
     else:
         visibility = _module_visibility(rules, mask, shape, total)
     if visibility.causal and added != shape[2]:
@@ -81,7 +85,7 @@ def _plan(
 
 
 def _shared_plan(
-    update: Update, mask: Tensor | LazyMask | None, shape: tuple[int, ...], rules: AttentionOptions
+    update: Update, mask: AnyMask, shape: tuple[int, ...], rules: AttentionOptions
 ) -> Plan:
     """The layers that have the same mask and tokens have the same plan."""
     if not isinstance(mask, LazyMask):
@@ -145,7 +149,7 @@ def _run_latent(module: Any, update: Update, plan: Plan, q: Tensor, scores: Step
 def attend(
     qkv: tuple[Tensor, Tensor, Tensor],
     shape: tuple[int, ...],
-    mask: Tensor | LazyMask | None,
+    mask: AnyMask,
     rules: AttentionOptions,
     bias: Tensor | None,
     scores: StepOptions,
@@ -163,13 +167,15 @@ def attend(
     if (
         mask.built is not None
         if isinstance(mask, LazyMask)
-        else mask is not None and mask.ndim != 2
+        else isinstance(mask, Tensor) and mask.ndim != 2
     ):
         raise NotServedError("has a dense mask")
     plan = _shared_plan(update, mask, shape, rules)
     # T5's cross-attention has a bias of zeros. A causal one may be zero only at first.
     if bias is not None and (plan.causal or bias.any()):
         raise NotServedError("adds a position bias")
+    if "alibi_slopes" in scores and [step.rows for step in plan.steps] != [None]:
+        raise NotServedError("has ALiBi, and padding after a token")
 
     k, v = update.k, update.v
     is_plain = key.expander is None and not torch._C._is_any_autocast_enabled()

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NoReturn
 
 import torch
-from transformers import AttentionInterface, PreTrainedModel
+from transformers import AttentionInterface, GenerationMixin, PreTrainedModel
 
 from ringfold import _cache, _sharded
 from ringfold._errors import UnsupportedError
@@ -112,10 +112,11 @@ def _check_call(model: Any, arguments: object, given: dict[str, Any]) -> None:
     """The hook that runs before a model's `forward`. It may change the keywords."""
     if not _names_ringfold(model):
         return
-    if model._bypasses_ringfold:
+    if model._bypasses_ringfold and not _cache.is_among(given):
         raise UnsupportedError(
-            f"{type(model).__name__} does not use Transformers' attention interface, so it would "
-            'never call Ringfold: load it without attn_implementation="ringfold"'
+            f"{type(model).__name__} does not use Transformers' attention interface, and is given "
+            "no ContextCache, so it would never call Ringfold: load it without "
+            'attn_implementation="ringfold"'
         )
     for name in _unsupported(given, _UNSUPPORTED_FROM_CALLERS):
         if name not in inspect.signature(model.forward).parameters:  # Else it is the model's own.
@@ -158,6 +159,16 @@ def _then_guard(method: Callable[..., Any]) -> Callable[..., Any]:
     return guarded
 
 
+def _checking_cache(generate: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(generate)
+    def checked(model: Any, *arguments: Any, **given: Any) -> Any:
+        if getattr(model, "_bypasses_ringfold", False):
+            _cache.check_is_taken(model, given)
+        return generate(model, *arguments, **given)
+
+    return checked
+
+
 def _refuse_class(*arguments: object, **keywords: object) -> NoReturn:
     raise UnsupportedError(
         "the model picks its attention from a table of classes, and does not use Transformers' "
@@ -189,3 +200,4 @@ def guard_models() -> None:
     # Any model could be given a shard, and one with another attention must refuse it.
     _sharded.wrap_existing()
     _sharded.guard_generate()
+    GenerationMixin.generate = _checking_cache(GenerationMixin.generate)  # type: ignore[method-assign]
