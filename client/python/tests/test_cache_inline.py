@@ -70,6 +70,8 @@ UNKNOWN = {
     "a mask with holes": lambda s: s.masked_fill(torch.eye(5).bool(), -torch.inf).softmax(-1),
     "a bias that is not ALiBi": lambda s: (s + torch.arange(5.0) ** 2).softmax(-1),
     "other rows": lambda s: s.view(3, 2, 5, 5).softmax(-1).view(2, 3, 5, 5),
+    "an input changed later": lambda s: ((s + (b := torch.ones(5).cumsum(0))), b.mul_(2))[0].tanh(),
+    "scores changed later": lambda s: (s.softmax(-1), s.mul_(2))[0],
     "no softmax": lambda s: s,
     "dropout": lambda s: torch.nn.functional.dropout(s.softmax(-1), 1.0),
 }
@@ -85,6 +87,12 @@ def test_any_other_operation_is_done_in_the_process(cache, weigh):
         got = weigh(q @ keys.transpose(2, 3)) @ values
     assert torch.equal(got, weigh(q @ k.mT) @ v)
     assert torch.equal(cache.layers[0].keys, k)
+
+
+def test_a_large_offset_does_not_pass_any_bias_for_a_rounded_one():
+    bias = 1000 + torch.tensor([[[[0, 8, 0, 8, 0]]]], dtype=torch.bfloat16)
+    with pytest.raises(NotServedError, match="position bias"):
+        _cache_dense.slopes([bias], _cache_dense.visibility([], (1, 1, 1, 5)), (1, 1, 1, 5))
 
 
 @pytest.mark.parametrize("seed", range(40))

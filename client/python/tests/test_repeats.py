@@ -107,6 +107,21 @@ def test_what_a_first_step_refuses_stays_refused(attender):
         context.extend(q, k, v, scale=1, window=(2, 0))
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{"alibi_slopes": (0.5,)}, {"sinks": 2.0}, {"tree_mask": ((True,),)}, {"key_indices": ((0,),)}],
+    ids=str,
+)
+def test_a_step_with_a_further_tensor_is_not_kept_however_that_is_given(attender, options):
+    x = torch.randn(1, 1, 16)
+    if "sinks" in options and not isinstance(attender, ringfold.Engine):
+        options = {"sinks": (2.0,)}
+    with attender.context(**SPEC | {"kv_heads": 1}) as context:
+        for _ in range(2):
+            context.extend(x, x, x, **options)
+        assert (context.length, repeats_of(attender)) == (2, {})
+
+
 def test_results_are_the_callers_own_and_nothing_else_is_kept(attender):
     context, given = attender.context(**SPEC), qkv()
     results = [context.extend(*given) for _ in range(3)]

@@ -96,6 +96,23 @@ FURTHER = {
         "n_output_layers": 1,
     },
     "dots1": {"n_shared_experts": 1},
+    "dots3_note_text": {
+        "shared_experts_intermediate_size": 64,
+        "head_dim": 16,
+        "index_n_heads": 2,
+        "index_head_dim": 16,
+        "per_layer_config": {},
+    },
+    "dots3_note_vision_encoder": {
+        "adapter_in_dim": 64,
+        "adapter_out_dim": 64,
+        "per_layer_config": {},
+    },
+    "dots3_note_audio_encoder": {
+        "adapter_input_size": 64,
+        "adapter_out_dim": 64,
+        "downsample_hidden_size": 16,
+    },
     "falcon_h1": {"mamba_d_ssm": 128},
     "gemma3n_text": {
         "layer_types": ["sliding_attention", "full_attention"] * 3,
@@ -116,6 +133,8 @@ FURTHER = {
     "mamba2": {"num_heads": 8},
     "mimo_v2_flash": {"num_key_value_heads": 2},
     "qwen4_exp_text": INDEXER,
+    "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 2},
+    "xlstm": {"hidden_size": 128, "num_heads": 2},
     "xmod": {"default_language": "en_XX"},
     "zamba": ZAMBA,
     "zamba2": ZAMBA,
@@ -131,6 +150,7 @@ def small_settings(config):
     for name in config.sub_configs:
         if (part := getattr(config, name, None)) is not None:
             settings[name] = small_settings(part) | {"model_type": part.model_type}
+            settings[name] |= FURTHER.get(part.model_type, {})
     return settings
 
 

@@ -45,6 +45,10 @@ def slopes(biases: Sequence[Tensor], seen: Visibility, shape: tuple[int, ...]) -
     rise = (bias.gather(2, last) - start) / (counts[..., -1:] - 1).clamp(min=1)
     errors, sizes = (x.abs() * real[:, None] for x in (start + rise * (counts - 1) - bias, bias))
     # The model has rounded each element, and the two from which the slope is taken.
-    if not (errors <= 2 * torch.finfo(biases[0].dtype).eps * sizes.amax(2, True)).all():
+    is_close = errors <= 2 * torch.finfo(biases[0].dtype).eps * sizes.amax(2, True)
+    # That keeps them in order.
+    rising = bias.where(rise >= 0, -bias).where(real[:, None].bool(), -torch.inf)
+    is_in_order = (rising == rising.cummax(2).values) | rising.isinf()
+    if not (is_close & is_in_order).all():
         raise NotServedError("adds a position bias")
     return rise[..., 0].float()

@@ -7,8 +7,9 @@ the notes on keys in the process, which a layer can have only while it is empty.
 """
 
 import functools
+import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
 import torch
@@ -30,6 +31,8 @@ class _Notes:
     hidden: tuple[Tensor, ...] = ()
     """Each is true where a key is masked. These and the biases broadcast to [B,H,queries,keys]."""
     biases: tuple[Tensor, ...] = ()
+    trail: list[weakref.ref["Traced"]] = field(default_factory=list)
+    """All that have been made from `resident`, which share this list."""
 
 
 class Traced(Tensor):
@@ -72,24 +75,25 @@ class Traced(Tensor):
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
 
-        def replay(cause: str) -> Any:
-            given, keywords = tree_map(
-                lambda x: x.value(cause) if isinstance(x, Traced) else x, (args, kwargs)
-            )
-            return func(*given, **keywords)
-
-        traced = next(x for x in tree_leaves((args, kwargs)) if isinstance(x, Traced))
-        cause = f"the model applies {name} to its {traced.notes.stage}"
-        if (rule := _RULES.get(name)) is None or traced.notes.resident.source.is_local():
-            return replay(cause)
-        try:
-            result = rule(*args, **kwargs)
-        except NotServedError as error:
-            return replay(f"the model's attention {error}")
+        notes = next(x for x in tree_leaves((args, kwargs)) if isinstance(x, Traced)).notes
+        source, cause = notes.resident.source, f"the model applies {name} to its {notes.stage}"
+        result = None
+        if (rule := _RULES.get(name)) is not None and not source.is_local():
+            try:
+                result = rule(*args, **kwargs)
+            except NotServedError as error:
+                cause = f"the model's attention {error}"
         if result is None:
-            return replay(cause)
+            for made in notes.trail:  # First, since `func` may change what they are made from.
+                if (earlier := made()) is not None:
+                    earlier.value(cause)
+            return _replay(func, (args, kwargs), cause)
         if isinstance(result, Traced):
-            result.replay = replay
+            given = args, kwargs
+            if not source.before.length:  # Otherwise the replay is refused.
+                given = tree_map(lambda x: x.clone() if _is_plain(x) else x, given)
+            result.replay = functools.partial(_replay, func, given)
+            notes.trail.append(weakref.ref(result))
         return result
 
     @classmethod
@@ -101,6 +105,12 @@ class Traced(Tensor):
 
 
 _DESCRIPTIONS = Tensor.shape, Tensor.ndim, Tensor.dtype, Tensor.device
+
+
+def _replay(func: Callable[..., Any], given: tuple[Any, Any], cause: str) -> Any:
+    args, kwargs = tree_map(lambda x: x.value(cause) if isinstance(x, Traced) else x, given)
+    return func(*args, **kwargs)
+
 
 # The rules take their function's arguments, and give None for a use that they do not know.
 

@@ -241,11 +241,11 @@ def step(
         drafts: Sequence[_steps.Draft | None] = [None] * len(parts)
         if isinstance(sender, FirstStep):
             drafts = _steps.drafts(sender.tensors, starts, sender.appended, options)
-            if form is not None and (repeat := sender.repeat(connection.path)):
-                connection.repeats.keep(key, repeat)
         for (context, start, keys, _), draft in zip(parts, drafts, strict=True):
             if keys:
                 context._length, context._unsettled, context._draft = start + keys, b"", draft
+        if form and isinstance(sender, FirstStep) and (repeat := sender.repeat(connection.path)):
+            connection.repeats.keep(key, repeat)
         return result
 
     async def run_together(attempt: Attempt) -> Result[A]:

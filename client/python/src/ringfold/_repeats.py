@@ -11,6 +11,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ringfold import _options
+
 T = TypeVar("T")
 
 _MOST_KEPT = 64
@@ -41,6 +43,8 @@ def _form_of_option(value: object) -> Hashable:
 
 def form(qkv: Sequence[object], options: Mapping[str, object]) -> Hashable:
     """None for a step that is not to be kept, such as one with tensors among its options."""
+    if options and _options.tensors(options):  # Even a number or a tuple may be one.
+        return None
     try:
         tensors = tuple(map(_form_of_tensor, qkv))
         return (tensors, *options, *map(_form_of_option, options.values()))
