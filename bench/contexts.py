@@ -21,7 +21,7 @@ SPEC = {"kv_heads": KV_HEADS, "head_dim": DIM, "dtype": "bfloat16"}
 def _decode_row(client: Any, name: str, tokens: int) -> list[object]:
     import torch
 
-    turns, run = 41, 5
+    turns, run, short_run = 41, 15, 5
     torch.manual_seed(0)
     q = torch.randn(1, HEADS, DIM).bfloat16()
     # PyTorch's cache is preallocated, in its own axis order.
@@ -46,10 +46,9 @@ def _decode_row(client: Any, name: str, tokens: int) -> list[object]:
             results["theirs"] = attend(folded, k[None, :, :end], v[None, :, :end])
 
         alternating = in_turns(turns, ours, theirs)
-        # PyTorch's threads spin for some milliseconds after a call, on the workers' cores. So each
-        # turn is a run of steps, as in decoding, and stands for its median.
-        steps = np.array(in_turns(turns, *[ours] * run, *[theirs] * run))
-        service, in_process = np.median(steps.reshape(2, run, turns), axis=1).tolist()
+        # Each turn is a run of steps, as in decoding, and stands for its median.
+        steps = np.reshape(in_turns(turns, *[ours] * run, *[theirs] * run), (2, run, turns))
+        short, long = (np.median(steps[:, :count], axis=1).tolist() for count in (short_run, run))
 
     def array(x: Any) -> reference.Array:
         return np.asarray(x.view(torch.int16).numpy().view(reference.DTYPES["bfloat16"]))
@@ -58,16 +57,18 @@ def _decode_row(client: Any, name: str, tokens: int) -> list[object]:
     want, (out, lse) = reference.attend(tensors, reference.Options()), results["ours"]
     want.check(array(out), lse.numpy().T)
     want.check(array(results["theirs"]).reshape(out.shape), want.lse, weights_are_rounded=True)
-    times = [f"{1e3 * median(x):.2f} ms" for x in (service, in_process)]
-    ratios = median_ratio(in_process, service), median_ratio(alternating[1], alternating[0])
+    times = [f"{1e3 * median(x):.2f} ms" for x in long]
+    ratios = (median_ratio(peer, own) for own, peer in (long, short, alternating))
     return [name, tokens, *times, *(f"{x:.2f}" for x in ratios)]
 
 
 def decode(folder: Path) -> None:
     """One `extend` by one token from Python, 32:8 heads of 128, bfloat16, on 2 workers of 1 thread
     or an engine of 2, against in-process SDPA on 2 threads with each group's query heads folded
-    into rows. The shortest context shows what a call costs. Targets for the service: 1.2 times as
-    fast at 4K tokens, and 2.3 at 64K."""
+    into rows. They take turns of 15 steps. PyTorch's threads spin for some milliseconds after its
+    turn, on the workers' cores, so the first 5 steps are also given alone. The shortest context
+    shows what a call costs. Targets for the service: 1.2 times as fast at 4K tokens, and 2.3 at
+    64K."""
     import ringfold
     import torch
 
@@ -84,7 +85,7 @@ def decode(folder: Path) -> None:
             f"PyTorch {torch.__version__}",
             "times as fast",
         ]
-        header.append("alternating step by step")
+        header += ["in the first 5 steps", "alternating step by step"]
         ways = (to, "the service"), (engine, "an engine")
         table(header, (_decode_row(*way, tokens) for way in ways for tokens in (16, 4096, 65536)))
 

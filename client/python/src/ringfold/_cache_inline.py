@@ -97,7 +97,7 @@ class Traced(Tensor):
         return result
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, *_: Any) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, func: Any, *_: Any) -> Any:
         return NotImplemented  # A tensor without data must have this, but nothing reaches it.
 
     def __repr__(self) -> str:  # type: ignore[override]
