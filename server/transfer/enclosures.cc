@@ -59,7 +59,9 @@ bool Enclosures::ReadTokens(std::span<const v1::Enclosure> all) {
     int64_t& length = lengths_.at(is_of_keys);
     for (const v1::Enclosure& one : all) {
       std::optional<IndexSet> own = ReadPairs(is_of_keys ? one.kv_tokens() : one.tokens());
-      if (!own || (length += own->size()) > kMostBytes) return false;
+      if (!own) return false;
+      length += own->size();
+      if (length > kMostBytes) return false;
       runs.insert(runs.end(), own->runs().begin(), own->runs().end());
       tokens_.at(is_of_keys).push_back(*std::move(own));
     }

@@ -266,7 +266,7 @@ PreparedStep MakeStep(Rank& rank, int device, nb::handle settings, const Arrays&
     const auto found = arrays.find(std::string(name));
     if (found != arrays.end()) tensors.*member = ViewOf(found->second, /*is_dense=*/false);
   }
-  return Raise(rank.PrepareStep(device, std::move(options), std::move(tensors)));
+  return Raise(rank.PrepareStep(device, options, std::move(tensors)));
 }
 
 void MoveStep(PreparedStep& step, const std::array<uintptr_t, 5>& addresses, const Array& numbers,

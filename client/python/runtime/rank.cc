@@ -101,12 +101,12 @@ absl::Status Rank::Run(const Prepared& prepared, const Bindings& tensors,
   });
 }
 
-absl::StatusOr<PreparedStep> Rank::PrepareStep(int device, CacheOptions options,
+absl::StatusOr<PreparedStep> Rank::PrepareStep(int device, const CacheOptions& options,
                                                CacheBindings tensors) {
   std::shared_ptr<Engine> engine = EngineOf(device);
   ASSIGN_OR_RETURN(const CachePlan plan, engine->MakeCachePlan(options, tensors));
   if (device == kHost) RETURN_IF_ERROR(CheckContents(plan.step()));
-  return PreparedStep{std::move(engine), device, plan, std::move(options), std::move(tensors)};
+  return PreparedStep{std::move(engine), device, plan, options, std::move(tensors)};
 }
 
 absl::Status Rank::Run(const PreparedStep& prepared, std::span<std::byte> workspace,

@@ -71,7 +71,8 @@ class Rank {
   absl::StatusOr<Prepared> PrepareMerge(int device, std::span<const TensorInfo> tensors,
                                         const MergeOptions& options, std::string_view boundaries);
   // On the host, it also checks what the small tensors hold.
-  absl::StatusOr<PreparedStep> PrepareStep(int device, CacheOptions options, CacheBindings tensors);
+  absl::StatusOr<PreparedStep> PrepareStep(int device, const CacheOptions& options,
+                                           CacheBindings tensors);
   // Waits for what was queued on GPUs.
   absl::Status Finish();
   // Tells the other ranks of a failure here, and gives the group's first.
