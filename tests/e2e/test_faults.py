@@ -184,7 +184,7 @@ def hung_thread(pid, name):
         wait_for(lambda: os.waitpid(thread, any_child | os.WNOHANG)[0])  # Until it has ended.
 
 
-@pytest.mark.parametrize("thread", ["compute", "ucx"])
+@pytest.mark.parametrize("thread", ["compute", "exchange"])
 def test_a_worker_that_beats_but_hangs_is_replaced(thread, group):
     epoch, victim = group.status()["epoch"], group.worker_pids()[2]
     with open_channel(group.address) as channel, hung_thread(victim, thread):
