@@ -280,6 +280,7 @@ def test_random_turns_show_the_keys_that_transformers_shows(client, cache):
             )
         kind = rng.choice(["sliding_attention", "full_attention"])
         model = torch.nn.Module()
+        model._bypasses_ringfold = False
         model.config = transformers.Gemma2Config(
             num_hidden_layers=1, layer_types=[kind], sliding_window=size
         )
