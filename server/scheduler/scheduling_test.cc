@@ -128,7 +128,7 @@ TEST(AdmissionTest, ReservationsAndPagesNeverPassTheLimitAndNoRoomIsWasted) {
 
 // The share of ten simulated seconds that a long job gets, beside a decoder whose steps take a
 // millisecond, with `pause` milliseconds between them.
-double ShareOfLong(int pause, int callers = 1) {
+double ShareOfLong(int pause) {
   constexpr int kTicks = 10'000, kTurn = 20;
   TimeShare share;
   int long_left = 0, long_ticks = 0, next_step = 0;
@@ -143,14 +143,13 @@ double ShareOfLong(int pause, int callers = 1) {
     } else if (has_step) {
       next_step = tick + 1 + pause;
     }
-    share.Advance(1e-3 * (tick + 1), /*had_long=*/true, has_step ? callers : 0, long_runs);
+    share.Advance(1e-3 * (tick + 1), /*had_long=*/true, has_step, long_runs);
   }
   return static_cast<double>(long_ticks) / kTicks;
 }
 
 TEST(TimeShareTest, ADecoderKeepsItsShareThroughBriefPausesOnly) {
   for (const int pause : {0, 1, 4}) EXPECT_NEAR(ShareOfLong(pause), 0.53, 0.05) << pause;
-  EXPECT_NEAR(ShareOfLong(0, /*callers=*/50), 0.65, 0.03);
   EXPECT_GT(ShareOfLong(200), 0.9);
 }
 

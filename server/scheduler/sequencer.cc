@@ -135,7 +135,7 @@ std::optional<int64_t> Sequencer::interrupted() {
 }
 
 void Sequencer::Account() {
-  share_.Advance(Now(), long_.has_work(), std::ssize(short_.queue) + short_.in_flight,
+  share_.Advance(Now(), long_.has_work(), short_.has_work(),
                  !sent_.empty() && &sent_.front().job->kind == &long_);
 }
 

@@ -2,8 +2,6 @@
 #define RINGFOLD_SERVER_SCHEDULER_TIME_SHARE_H_
 
 #include <algorithm>
-#include <cmath>
-#include <cstdint>
 #include <limits>
 
 namespace ringfold {
@@ -14,18 +12,15 @@ class TimeShare {
  public:
   static constexpr double kTurnSeconds = 0.02;
 
-  // Tells what has held since the last call: whether a long job was there, how many short ones
-  // were, and whether the oldest slice in flight was of a long one.
-  void Advance(double now, bool had_long, int64_t short_jobs, bool long_ran) {
-    const bool had_short = short_jobs > 0;
+  // Tells what has held since the last call: whether a long job was there, whether a short one
+  // was, and whether the oldest slice in flight was of a long one.
+  void Advance(double now, bool had_long, bool had_short, bool long_ran) {
     const double passed = now - now_;
     const bool was_shared = had_long && (had_short || is_pause());
     now_ = now;
     if (had_long && had_short) last_short_ = now;
-    owed_ = was_shared
-                ? std::clamp(owed_ + (long_ran ? ShortPerLong(short_jobs) * passed : -passed),
-                             -kMostOwed, kMostOwed)
-                : 0;
+    const double earned = long_ran ? kShortPerLong * passed : -passed;
+    owed_ = was_shared ? std::clamp(owed_ + earned, -kMostOwed, kMostOwed) : 0;
   }
 
   // If so, long work goes in slices of one turn, one at a time.
@@ -34,12 +29,8 @@ class TimeShare {
   bool MayRunShort() const { return owed_ > -kTurnSeconds; }
 
  private:
-  // The seconds that a second of long work earns the short jobs. A lone caller stands still
-  // meanwhile. Many callers use that time for their own part of each call, and so need less.
-  static double ShortPerLong(int64_t short_jobs) {
-    return std::lerp(0.9, 0.55, std::min(1.0, static_cast<double>(short_jobs) / 32));
-  }
-
+  // The seconds that a second of long work earns the short jobs.
+  static constexpr double kShortPerLong = 0.9;
   static constexpr double kPauseSeconds = 0.01, kMemorySeconds = 1, kMostOwed = 0.3;
 
   bool is_pause() const { return now_ - last_short_ < kPauseSeconds; }
