@@ -67,4 +67,5 @@ def test_each_is_equal_to_the_whole_model_or_refused():
     equal = {name for name, x in verdicts.items() if x == ["equal"] * len(BATCHES)}
     assert equal >= {"llama", "mixtral", "qwen3", "qwen3_moe", "gemma3_text", "deepseek_v3", "phi3"}
     refused = {name for name, x in verdicts.items() if "equal" not in x}
+    print(f"Of {len(verdicts)} built, {len(equal)} are equal and {len(refused)} refused")
     assert refused >= {"mamba", "jamba", "qwen3_next", "bloom"}

@@ -95,7 +95,7 @@ def test_each_gives_the_tokens_of_eager_or_is_refused(own_client):
         print(f"{kind}: {len(details)}")
         print("".join(f"  {name}: {x:.200}\n" for name, x in details.items() if x), end="")
     assert not verdicts["wrong"]
-    assert len(verdicts["not built"]) < 20
-    assert len(verdicts["in contexts"]) >= 174
+    assert len(verdicts["not built"]) < 10
+    assert len(verdicts["in contexts"]) >= 177
     equal = len(verdicts["in contexts"]) + len(verdicts["in the process"])
     assert equal >= 0.95 * (equal + len(verdicts["refused"]))
