@@ -2,6 +2,7 @@ import concurrent.futures
 import contextlib
 import functools
 import os
+import signal
 import socket
 
 import grpc
@@ -21,6 +22,14 @@ torch.set_num_threads(1)  # Its idle threads spin, on the cores that the workers
 def environment(monkeypatch):
     monkeypatch.setenv("PATH", f"{PROGRAM.parent}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.delenv("RINGFOLD_TOKEN", raising=False)
+
+
+@pytest.fixture
+def ctrl_c():
+    """Sends SIGINT to this process, which a shell may have started with that signal ignored."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield lambda: os.kill(os.getpid(), signal.SIGINT)
+    signal.signal(signal.SIGINT, previous)
 
 
 @pytest.fixture(scope="session")

@@ -2,8 +2,6 @@
 
 import concurrent.futures
 import multiprocessing
-import os
-import signal
 import subprocess
 import sys
 import threading
@@ -226,11 +224,11 @@ def test_progress_and_timeline(engine, long_qkv):
     assert "attend" in {span.name for span in result.summary.timeline}
 
 
-def test_a_timeout_and_ctrl_c_end_only_the_call(engine, long_qkv, qkv):
+def test_a_timeout_and_ctrl_c_end_only_the_call(engine, long_qkv, qkv, ctrl_c):
     with pytest.raises(ringfold.DeadlineExceededError):
         engine.attention(*long_qkv, timeout=1e-6)
     with pytest.raises(KeyboardInterrupt):
-        engine.attention(*long_qkv, progress=lambda *_: os.kill(os.getpid(), signal.SIGINT))
+        engine.attention(*long_qkv, progress=lambda *_: ctrl_c())
     with pytest.raises(ringfold.FailedPreconditionError, match="from within"):
         engine.attention(*long_qkv, progress=lambda *_: engine.attention(*qkv))
     assert (engine.attention(*long_qkv, window=(9, 0)).out == 1).all()

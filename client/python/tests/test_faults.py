@@ -232,15 +232,13 @@ def test_cancelling_a_task_cancels_its_call(silent, x, path):
 
 
 @each_first_call
-def test_ctrl_c_cancels_the_call(silent, request, x, path):
+def test_ctrl_c_cancels_the_call(silent, ctrl_c, x, path):
     address, started, ended = silent
 
     def interrupt():
         if started.wait(60):
-            os.kill(os.getpid(), signal.SIGINT)
+            ctrl_c()
 
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell may ignore it.
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
     threading.Thread(target=interrupt).start()
     with ringfold.Client(address) as client:
         with pytest.raises(KeyboardInterrupt):
