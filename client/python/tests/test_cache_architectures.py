@@ -6,7 +6,7 @@ import warnings
 
 import pytest
 import torch
-from tiny_models import IDS, PADDING, small_twins
+from tiny_models import IDS, PADDING, generating_twins
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import ringfold
@@ -20,6 +20,8 @@ HOW = {
     "output_logits": True,
 }
 BATCHES = [{"input_ids": IDS[:1]}, {"input_ids": IDS, "attention_mask": PADDING["left"]}]
+# They use positions that see no key, where `eager` averages all keys and `sdpa` gives zeros.
+READ_PADDING = {"blt", "musicgen", "recurrent_gemma"}
 
 
 def compare(client, ours, batch, want):
@@ -41,9 +43,9 @@ def compare(client, ours, batch, want):
 def verdict(client, name):
     """Where the keys were while it gave `eager`'s tokens and logits, or why it did not."""
     try:
-        models = small_twins(name)
+        models = generating_twins(name)
         eager = next(models)
-        if name == "recurrent_gemma":  # It reads padded positions, where `eager` averages all keys.
+        if name in READ_PADDING:
             eager.set_attn_implementation("sdpa")
         wanted = [eager.generate(**batch, **HOW) for batch in BATCHES]
     except Exception as error:
@@ -95,7 +97,7 @@ def test_each_gives_the_tokens_of_eager_or_is_refused(own_client):
         print(f"{kind}: {len(details)}")
         print("".join(f"  {name}: {x:.200}\n" for name, x in details.items() if x), end="")
     assert not verdicts["wrong"]
-    assert len(verdicts["not built"]) < 10
-    assert len(verdicts["in contexts"]) >= 177
+    assert len(verdicts["not built"]) <= 3
+    assert len(verdicts["in contexts"]) >= 180
     equal = len(verdicts["in contexts"]) + len(verdicts["in the process"])
     assert equal >= 0.95 * (equal + len(verdicts["refused"]))

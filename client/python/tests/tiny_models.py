@@ -3,9 +3,11 @@
 import copy
 import inspect
 import traceback
+import types
 
 import torch
 import torch.distributed as dist
+import transformers
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import ringfold
@@ -85,6 +87,9 @@ INDEXER = {
 FURTHER = {
     "bailing_hybrid": {"layer_types": MIXED, "linear_head_dim": 8, "linear_num_heads": 4},
     "bamba": {"attn_layer_indices": [1, 3]},
+    "blt": {"encoder_hash_byte_group_vocab": 97, "num_hidden_layers": 4},
+    "blt_local_decoder": {"hidden_size_global": 64},
+    "blt_local_encoder": {"hidden_size_global": 64},
     "cohere_compass_text": {
         "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}
     },
@@ -157,6 +162,19 @@ def small_settings(config):
 def small_twins(name, auto=AutoModelForCausalLM, **settings):
     settings = small_settings(AutoConfig.for_model(name)) | FURTHER.get(name, {}) | settings
     return twins_of(AutoConfig.for_model(name, **settings), auto)
+
+
+def generating_twins(name):
+    """AutoModelForCausalLM cannot build MusicGen's decoders, and they need a start token."""
+    if not name.startswith("musicgen"):
+        yield from small_twins(name)
+        return
+    kind = getattr(transformers, name.title().replace("_", "") + "ForCausalLM")
+    decoder = type(AutoConfig.for_model(name).decoder)
+    config = decoder(**small_settings(decoder()), num_codebooks=1, bos_token_id=0)
+    for model in twins_of(config, types.SimpleNamespace(from_config=kind._from_config)):
+        model.generation_config.update(decoder_start_token_id=0, num_return_sequences=1)
+        yield model
 
 
 def twins_of(config, auto=AutoModelForCausalLM):
