@@ -44,15 +44,17 @@ def verdict(client, name):
     """Where the keys were while it gave `eager`'s tokens and logits, or why it did not."""
     try:
         models = generating_twins(name)
-        eager = next(models)
+        eager, keywords = next(models)
+        wanted = [eager.generate(**BATCHES[0], **HOW, **keywords)]
         if name in READ_PADDING:
             eager.set_attn_implementation("sdpa")
-        wanted = [eager.generate(**batch, **HOW) for batch in BATCHES]
+        if not keywords:  # A draft model takes no batch.
+            wanted.append(eager.generate(**BATCHES[1], **HOW))
     except Exception as error:
         return "not built", repr(error)
     try:
-        ours = next(models)
-        return max(compare(client, ours, *pair) for pair in zip(BATCHES, wanted, strict=True))
+        ours, keywords = next(models)
+        return max(compare(client, ours, BATCHES[i] | keywords, x) for i, x in enumerate(wanted))
     except ringfold.UnsupportedError as error:
         return "refused", str(error)
     except Exception:
@@ -75,10 +77,12 @@ def own_client(servers):
         ("inkling2_text", "in the process", "a sink for each query"),
         ("minimax", "refused", "a cache class of its own"),
         *((x, "in contexts", "") for x in ("bloom", "xglm", "roformer", "gpt_neox_japanese")),
-        ("prophetnet", "in the process", "applies einsum to its transposed keys"),
+        ("prophetnet", "in the process", "calls einsum() on its transposed keys"),
         ("mamba", "in the process", "has no attention"),
         ("openai-gpt", "refused", "takes no cache"),
-        *((x, "refused", "attention interface") for x in ("cpmant", "gpt_neo")),
+        ("cpmant", "refused", "attention interface"),
+        *((x, "in the process", "keys") for x in ("gpt_neo", "git")),
+        ("gemma4_assistant", "refused", "cached keys or values"),
     ],
 )
 def test_one_of_each_kind(own_client, name, want, cause):
@@ -97,7 +101,7 @@ def test_each_gives_the_tokens_of_eager_or_is_refused(own_client):
         print(f"{kind}: {len(details)}")
         print("".join(f"  {name}: {x:.200}\n" for name, x in details.items() if x), end="")
     assert not verdicts["wrong"]
-    assert len(verdicts["not built"]) <= 3
-    assert len(verdicts["in contexts"]) >= 180
+    assert not verdicts["not built"]
+    assert len(verdicts["in contexts"]) >= 181
     equal = len(verdicts["in contexts"]) + len(verdicts["in the process"])
     assert equal >= 0.95 * (equal + len(verdicts["refused"]))

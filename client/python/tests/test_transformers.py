@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 import transformers
-from tiny_models import IDS, MODELS, PADDING, RIGHT, SIZES, assert_same, padded, step
+from tiny_models import IDS, MODELS, PADDING, RIGHT, SIZES, assert_same, padded, small_twins, step
 from transformers import (
     AutoConfig,
     AutoModel,
@@ -253,6 +253,13 @@ def test_a_part_that_would_never_call_ringfold_warns(client):
         model = AutoModelForSeq2SeqLM.from_config(config, attn_implementation="ringfold")
     model(IDS, decoder_input_ids=IDS)
     assert client.calls
+
+
+def test_attention_from_a_table_of_classes_warns_and_is_refused_without_a_cache():
+    with pytest.warns(UserWarning, match="GPTNeoSelfAttention does not use"):
+        _, ours = small_twins("gpt_neo")
+    with pytest.raises(ringfold.UnsupportedError, match="is given no ContextCache"):
+        ours(IDS)
 
 
 def test_t5_trains_its_position_bias():

@@ -4,6 +4,7 @@ import copy
 import inspect
 import traceback
 import types
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -87,6 +88,7 @@ INDEXER = {
 FURTHER = {
     "bailing_hybrid": {"layer_types": MIXED, "linear_head_dim": 8, "linear_num_heads": 4},
     "bamba": {"attn_layer_indices": [1, 3]},
+    # Transformers cannot make a cache for BLT unless its config has a count of layers.
     "blt": {"encoder_hash_byte_group_vocab": 97, "num_hidden_layers": 4},
     "blt_local_decoder": {"hidden_size_global": 64},
     "blt_local_encoder": {"hidden_size_global": 64},
@@ -165,16 +167,29 @@ def small_twins(name, auto=AutoModelForCausalLM, **settings):
 
 
 def generating_twins(name):
-    """AutoModelForCausalLM cannot build MusicGen's decoders, and they need a start token."""
-    if not name.startswith("musicgen"):
-        yield from small_twins(name)
-        return
-    kind = getattr(transformers, name.title().replace("_", "") + "ForCausalLM")
-    decoder = type(AutoConfig.for_model(name).decoder)
-    config = decoder(**small_settings(decoder()), num_codebooks=1, bos_token_id=0)
-    for model in twins_of(config, types.SimpleNamespace(from_config=kind._from_config)):
-        model.generation_config.update(decoder_start_token_id=0, num_return_sequences=1)
-        yield model
+    """Also for those that AutoModelForCausalLM cannot build here. Each comes with its keywords."""
+    if name.startswith("musicgen"):
+        kind = getattr(transformers, name.title().replace("_", "") + "ForCausalLM")
+        decoder = type(AutoConfig.for_model(name).decoder)
+        config = decoder(**small_settings(decoder()), num_codebooks=1, bos_token_id=0)
+        for model in twins_of(config, types.SimpleNamespace(from_config=kind._from_config)):
+            model.generation_config.update(decoder_start_token_id=0, num_return_sequences=1)
+            yield model, {}
+    elif name.endswith("_assistant"):  # It drafts tokens for another model, from that one's keys.
+        text = name.replace("assistant", "text")
+        settings = small_settings(AutoConfig.for_model(text)) | {"model_type": text}
+        settings |= {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
+        drafts = twins_of(AutoConfig.for_model(name, text_config=settings, backbone_hidden_size=64))
+        for model, draft in zip(small_twins(text), drafts, strict=True):
+            draft.generation_config.num_assistant_tokens = 3
+            yield model, {"assistant_model": draft}
+    elif name == "gemma3n":  # Its vision tower needs timm, and text never reaches it.
+        tower = "transformers.models.timm_wrapper.modeling_timm_wrapper.TimmWrapperModel"
+        with mock.patch(f"{tower}.__init__", transformers.PreTrainedModel.__init__):
+            models = list(small_twins(name))
+        yield from ((model, {}) for model in models)
+    else:
+        yield from ((model, {}) for model in small_twins(name))
 
 
 def twins_of(config, auto=AutoModelForCausalLM):

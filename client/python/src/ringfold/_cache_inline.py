@@ -76,7 +76,7 @@ class Traced(Tensor):
                 return func(*args, **kwargs)
 
         notes = next(x for x in tree_leaves((args, kwargs)) if isinstance(x, Traced)).notes
-        source, cause = notes.resident.source, f"the model applies {name} to its {notes.stage}"
+        source, cause = notes.resident.source, f"the model calls {name}() on its {notes.stage}"
         result = None
         if (rule := _RULES.get(name)) is not None and not source.is_local():
             try:

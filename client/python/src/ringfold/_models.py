@@ -9,7 +9,7 @@ import inspect
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from transformers import AttentionInterface, GenerationMixin, PreTrainedModel
@@ -169,11 +169,13 @@ def _checking_cache(generate: Callable[..., Any]) -> Callable[..., Any]:
     return checked
 
 
-def _refuse_class(*arguments: object, **keywords: object) -> NoReturn:
-    raise UnsupportedError(
-        "the model picks its attention from a table of classes, and does not use Transformers' "
-        'attention interface: load it without attn_implementation="ringfold"'
+def _build_eager(table: Mapping[str, Any], *arguments: Any, **keywords: Any) -> Any:
+    warnings.warn(
+        f"{table['eager'].__name__} does not use Transformers' attention interface, so it computes "
+        "its attention without Ringfold",
+        stacklevel=2,
     )
+    return table["eager"](*arguments, **keywords)
 
 
 def _then_fill_tables(initialize: Callable[..., None]) -> Callable[..., None]:
@@ -186,7 +188,7 @@ def _then_fill_tables(initialize: Callable[..., None]) -> Callable[..., None]:
             names = getattr(sys.modules.get(type(model).__module__), "__dict__", {})
             for name, table in names.items():
                 if name.endswith("ATTENTION_CLASSES") and isinstance(table, dict):
-                    table.setdefault("ringfold", _refuse_class)
+                    table.setdefault("ringfold", functools.partial(_build_eager, table))
 
     return filling
 
